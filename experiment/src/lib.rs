@@ -1,0 +1,21 @@
+//! What an experiment is, apart from where and how it runs.
+//!
+//! A [`sweep::Sweep`] is read from the user's file, and the [`planner`] turns it into a [`plan::Plan`]: a graph of
+//! [`job::Spec`]s over content-addressed [`artifacts`], and the labels under which their results are shown.
+
+pub mod artifacts;
+pub mod choice;
+pub mod data;
+pub mod digest;
+pub mod job;
+pub mod methods;
+pub mod plan;
+pub mod planner;
+pub mod random;
+pub mod report;
+pub mod rows;
+pub mod stats;
+pub mod sweep;
+pub mod template;
+pub mod values;
+pub mod vectors;

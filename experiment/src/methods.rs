@@ -1,0 +1,170 @@
+//! The settings of each method, with every default filled in. They are what a job's key hashes.
+
+use crate::template::Template;
+use crate::values::{Count, NonNegative, Share};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Task {
+    pub template: Template,
+    pub labels: Vec<String>,
+}
+
+/// Where the class is read.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Answer {
+    /// At an added all-zero embedding, the paper's [ANS].
+    #[default]
+    Marker,
+    LastToken,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Training {
+    pub length: usize,
+    pub answer: Answer,
+    pub parameters: Parameters,
+    pub loss: Loss,
+    pub lr: f64,
+    pub epsilon: f64,
+    /// The share of the steps over which the step size rises.
+    pub warmup: f64,
+    /// The largest gradient norm, or 0 for no clipping.
+    pub clip: f64,
+    pub batch: usize,
+    pub epochs: Option<usize>,
+    pub max_steps: Option<usize>,
+    pub eval_every: usize,
+    pub dropout: bool,
+    pub keep: Keep,
+    #[serde(flatten)]
+    pub adversary: Option<Pgd>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Parameters {
+    /// The prefix itself.
+    Direct,
+    /// Embeddings and a two-layer network that produce it.
+    Network,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Loss {
+    Labels,
+    /// Over the whole vocabulary, on the label's tokens and an end-of-text token.
+    Vocabulary,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Keep {
+    Best,
+    Last,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Pgd {
+    pub pgd_steps: usize,
+    pub pgd_step_size: f64,
+    pub radius: f64,
+    pub ball: Ball,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Ball {
+    Word,
+    #[serde(alias = "sent")]
+    Sentence,
+}
+
+impl Training {
+    pub fn steps_per_epoch(&self, rows: usize) -> usize {
+        rows.div_ceil(self.batch)
+    }
+
+    pub fn steps(&self, rows: usize) -> usize {
+        let by_epochs = self.epochs.map(|epochs| epochs.saturating_mul(self.steps_per_epoch(rows)));
+        by_epochs.into_iter().chain(self.max_steps).min().unwrap_or(0)
+    }
+
+    /// Whether the rows of the two can go through the model in the same passes.
+    pub fn packs_with(&self, other: &Training) -> bool {
+        let pass = |t: &Training| (t.answer, t.loss, t.dropout, t.adversary);
+        pass(self) == pass(other)
+    }
+}
+
+/// Only the `standard` profile exists: it edits spans of the original text and leaves the rest alone.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Profile {
+    #[default]
+    Standard,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TriggerSearch {
+    pub length: usize,
+    pub candidates: usize,
+    pub beam: usize,
+    pub epochs: usize,
+    pub batch: usize,
+    /// Training rows searched on, per class.
+    pub rows: usize,
+    /// Words that no trigger may hold.
+    pub ban: Vec<String>,
+}
+
+/// How the canonical manifold is estimated.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Collection {
+    pub blocks: Count,
+    /// The share of the singular values' sum that the kept directions must pass.
+    pub share: Share,
+}
+
+/// Test-time tuning, apart from its step size.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Tuning {
+    pub steps: Count,
+    pub batch: Count,
+    pub centre: Centre,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Centre {
+    /// On the batch's own mean. A batch of one row is not centred.
+    Batch,
+    /// On the mean of the collected training rows.
+    Training,
+}
+
+impl Tuning {
+    /// Cuts `rows` into batches. A last batch of one row joins the one before it.
+    pub fn batches(&self, rows: usize) -> Vec<std::ops::Range<usize>> {
+        let size = self.batch.0;
+        let mut batches: Vec<_> = (0..rows).step_by(size).map(|start| start..rows.min(start + size)).collect();
+        if let [.., before, last] = batches.as_mut_slice()
+            && size > 1
+            && last.len() == 1
+        {
+            before.end = rows;
+            batches.pop();
+        }
+        batches
+    }
+}
+
+/// How a step size is picked on the dev rows.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StepSearch {
+    /// Ascending, from 0.
+    pub grid: Vec<NonNegative>,
+    pub max_clean_drop: Share,
+}

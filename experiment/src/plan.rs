@@ -1,0 +1,189 @@
+//! A sweep as the coordinator sees it: jobs with inputs, needs and costs, and the labels of their results.
+
+use crate::digest::Digest;
+use anyhow::{Result, bail, ensure};
+use prefixlab_devices::Precision;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use std::collections::{BTreeMap, HashSet};
+
+/// Artifacts by the name under which a job reads or writes them.
+pub type Named = BTreeMap<String, Digest>;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Plan {
+    pub sweep: String,
+    /// Left open, the lab's precision applies.
+    pub precision: Option<Precision>,
+    /// Every node comes after those that it depends on.
+    pub nodes: Vec<Node>,
+    pub cells: Vec<Cell>,
+    pub trainings: Vec<PlannedTraining>,
+}
+
+/// One shard of one job: the unit that is scheduled and reused.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Node {
+    /// The name that all shards of the job share.
+    pub job: String,
+    pub shard: usize,
+    pub kind: String,
+    pub version: u32,
+    /// A [`crate::job::Spec`] as JSON. Only the worker reads it.
+    pub spec: String,
+    pub inputs: BTreeMap<String, Input>,
+    pub needs: Needs,
+    /// Estimated floating-point operations.
+    pub cost: f64,
+    /// For a job that chooses, what each possible answer adds to the labels of the cells that follow it.
+    pub options: Vec<Labels>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Input {
+    Artifact(Digest),
+    Output { node: usize, name: String },
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Needs {
+    /// The weights that it loads. A worker that holds them already is preferred.
+    pub model: Option<Digest>,
+    pub memory_bytes: u64,
+    /// Part of the name of the kind of device that it must run on.
+    pub device: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Labels {
+    pub variant: String,
+    pub settings: Value,
+}
+
+/// The place in the sweep that a prefix comes from.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Origin {
+    pub model: String,
+    pub task: String,
+    pub seed: u64,
+    pub prefix: String,
+}
+
+/// One accuracy. Its rows are the predictions of the job that it names.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Cell {
+    pub job: String,
+    pub role: Role,
+    pub origin: Origin,
+    pub attack: String,
+    pub defence: String,
+    pub labels: Labels,
+    pub threat: String,
+    /// Whether the same fixed attack is replayed on several prefixes, so was not made for each.
+    pub transferred: bool,
+    /// The job with the clean rows under the same defence, or for a control the job that it is set against.
+    pub reference: String,
+    /// The node that picks the prefix's variant.
+    pub selection: Option<usize>,
+    /// The node that picks the defence's step size.
+    pub step_choice: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Role {
+    Test,
+    Dev,
+    /// Random triggers on the test rows.
+    Control,
+}
+
+impl Role {
+    pub fn name(self) -> &'static str {
+        match self {
+            Role::Test => "test",
+            Role::Dev => "dev",
+            Role::Control => "control",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PlannedTraining {
+    pub node: usize,
+    pub member: usize,
+    pub origin: Origin,
+    pub labels: Labels,
+    /// The standard training that its cost is set against, as an index into the plan's trainings.
+    pub baseline: Option<usize>,
+    /// Nodes that time it alone.
+    pub timers: Vec<usize>,
+}
+
+impl Node {
+    /// The job's identity. Names and costs are left out: they do not change what it computes.
+    pub fn key(&self, precision: Precision, inputs: &Named) -> Digest {
+        Digest::of(&json(&(&self.kind, self.version, &self.spec, precision, inputs)))
+    }
+
+    pub fn dependencies(&self) -> impl Iterator<Item = usize> {
+        self.inputs.values().filter_map(|input| match input {
+            Input::Artifact(_) => None,
+            Input::Output { node, .. } => Some(*node),
+        })
+    }
+
+    /// Its inputs, if `outputs` knows all that it takes from other nodes.
+    pub fn resolve<'a>(&self, outputs: impl Fn(usize) -> Option<&'a Named>) -> Option<Named> {
+        let digest = |input: &Input| match input {
+            Input::Artifact(digest) => Some(*digest),
+            Input::Output { node, name } => outputs(*node)?.get(name).copied(),
+        };
+        self.inputs.iter().map(|(name, input)| Some((name.clone(), digest(input)?))).collect()
+    }
+}
+
+impl Plan {
+    /// The artifacts that must exist before it can run.
+    pub fn artifacts(&self) -> HashSet<Digest> {
+        let inputs = self.nodes.iter().flat_map(|node| node.inputs.values());
+        inputs.filter_map(|input| if let Input::Artifact(digest) = input { Some(*digest) } else { None }).collect()
+    }
+
+    /// Refuses a plan from the wire whose parts do not fit together.
+    pub fn check(&self) -> Result<()> {
+        let mut shards = HashSet::new();
+        for (index, node) in self.nodes.iter().enumerate() {
+            let place = || format!("job {index} ({})", node.job);
+            ensure!(shards.insert((&node.job, node.shard)), "{} repeats shard {}", place(), node.shard);
+            ensure!(node.cost.is_finite() && node.cost >= 0.0, "{} has the cost {}", place(), node.cost);
+            match node.dependencies().max() {
+                Some(other) if other >= self.nodes.len() => {
+                    bail!("{} needs job {other}, which does not exist", place())
+                }
+                Some(other) if other >= index => {
+                    bail!("{} needs job {other}, which makes a cycle or is listed later", place())
+                }
+                _ => {}
+            }
+        }
+        let is_node = |node: &usize| *node < self.nodes.len();
+        let mut jobs_with_cells = HashSet::new();
+        for cell in &self.cells {
+            let fits = shards.contains(&(&cell.job, 0)) && cell.selection.iter().chain(&cell.step_choice).all(is_node);
+            ensure!(fits, "the cell {} names a job that does not exist", cell.job);
+            ensure!(jobs_with_cells.insert(&cell.job), "the cell {} is listed twice", cell.job);
+        }
+        for (index, training) in self.trainings.iter().enumerate() {
+            let fits = training.timers.iter().chain([&training.node]).all(is_node)
+                && training.baseline.is_none_or(|baseline| baseline < self.trainings.len());
+            ensure!(fits, "training {index} names a job or baseline that does not exist");
+        }
+        Ok(())
+    }
+}
+
+/// The bytes of an artifact that holds one of this crate's own types.
+pub fn json(value: &impl Serialize) -> Vec<u8> {
+    serde_json::to_vec(value).expect("plain data has a JSON form")
+}

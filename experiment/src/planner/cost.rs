@@ -1,0 +1,72 @@
+//! Estimates of each job's floating-point operations. They order the queue and predict the time; no result depends
+//! on them.
+
+use super::{ModelFacts, setting::Split};
+use crate::methods::{Collection, Task, Training, TriggerSearch, Tuning};
+use crate::rows::Example;
+
+const BYTES_PER_TOKEN: f64 = 4.6;
+/// GPT-2's longest input, past which text is cut.
+const MAX_TOKENS: f64 = 1024.0;
+/// The share of a query's tokens that come after the edit, and so must be computed.
+const AFTER_THE_EDIT: f64 = 0.7;
+/// TextBugger's queries for each word of a text, over successes, failures and skipped rows.
+const QUERIES_PER_WORD: f64 = 1.3;
+
+/// Mean tokens in a prompt, and mean words in its attacked text.
+pub fn mean_lengths(task: &Task, examples: &[Example]) -> (f64, f64) {
+    let (mut tokens, mut words) = (0.0, 0.0);
+    for example in examples {
+        let bytes = task.template.fill(&example.text, &example.others).text.len();
+        tokens += (bytes as f64 / BYTES_PER_TOKEN + 1.0).min(MAX_TOKENS);
+        words += (example.text.split_whitespace().count() as f64).min(MAX_TOKENS);
+    }
+    (tokens / examples.len() as f64, words / examples.len() as f64)
+}
+
+/// The least in which the model fits: its blocks in bf16 and its embeddings in f32.
+pub fn memory_bytes(model: &ModelFacts) -> u64 {
+    (model.layers * 12 * model.width * model.width * 2 + model.vocabulary * model.width * 4) as u64
+}
+
+/// One row through `blocks`. The last block gives only keys and values for most tokens, a sixth of its work.
+fn pass(model: &ModelFacts, split: &Split, blocks: usize) -> f64 {
+    split.tokens * (blocks as f64 - 5.0 / 6.0) * 24.0 * (model.width as f64).powi(2)
+}
+
+pub fn scoring(model: &ModelFacts, split: &Split, rows: usize) -> f64 {
+    rows as f64 * pass(model, split, model.layers)
+}
+
+pub fn training_steps(model: &ModelFacts, train: &Split, training: &Training, steps: usize) -> f64 {
+    let rounds = 1 + training.adversary.map_or(0, |pgd| pgd.pgd_steps);
+    2.0 * rounds as f64 * steps as f64 * scoring(model, train, training.batch.min(train.examples.len()))
+}
+
+pub fn training(model: &ModelFacts, train: &Split, dev: &Split, training: &Training) -> f64 {
+    let steps = training.steps(train.examples.len());
+    let looks = steps.div_ceil(training.eval_every) as f64;
+    training_steps(model, train, training, steps) + looks * scoring(model, dev, dev.examples.len())
+}
+
+/// The collected blocks run again in f32, which takes about twice as long.
+pub fn collection(model: &ModelFacts, train: &Split, collection: &Collection) -> f64 {
+    let rows = train.examples.len();
+    scoring(model, train, rows) + 2.0 * rows as f64 * pass(model, train, collection.blocks.0)
+}
+
+pub fn textbugger(model: &ModelFacts, split: &Split, rows: usize) -> f64 {
+    scoring(model, split, rows) * split.words * QUERIES_PER_WORD * AFTER_THE_EDIT
+}
+
+/// Most searches stop after their second epoch.
+pub fn trigger_search(model: &ModelFacts, train: &Split, search: &TriggerSearch, rows: usize, dev_rows: usize) -> f64 {
+    let passes_per_row = search.length as f64 * search.beam as f64 * (2.0 + 0.8 * search.candidates as f64);
+    let epoch = passes_per_row * scoring(model, train, rows) + search.beam as f64 * scoring(model, train, dev_rows);
+    search.epochs.min(2) as f64 * epoch
+}
+
+pub fn robust_tuning(model: &ModelFacts, split: &Split, collection: &Collection, tuning: &Tuning) -> f64 {
+    let rows = split.examples.len();
+    scoring(model, split, rows) + 1.7 * tuning.steps.0 as f64 * rows as f64 * pass(model, split, collection.blocks.0)
+}

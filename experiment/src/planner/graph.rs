@@ -1,0 +1,137 @@
+//! The plan as it grows.
+
+use super::{ModelFacts, Planned};
+use crate::digest::Digest;
+use crate::job::{self, Spec};
+use crate::plan::{Cell, Input, Needs, Node, Plan, Role, json};
+use crate::sweep::Sweep;
+use anyhow::{Result, ensure};
+use itertools::Itertools;
+use serde::Serialize;
+use std::collections::{BTreeMap, HashMap};
+
+const MAX_NODES: usize = 1_000_000;
+
+pub struct Graph {
+    pub plan: Plan,
+    uploads: HashMap<Digest, Vec<u8>>,
+    times_named: HashMap<String, usize>,
+    /// For each fixed attack, the cells that replay it and the prefix of each.
+    replays: HashMap<Digest, Vec<(usize, String)>>,
+}
+
+/// One shard of a job, before it has a place in the graph.
+pub struct Shard {
+    pub spec: Spec,
+    pub inputs: BTreeMap<String, Input>,
+    pub cost: f64,
+}
+
+impl Shard {
+    pub fn new(spec: Spec, cost: f64) -> Shard {
+        Shard { spec, inputs: BTreeMap::new(), cost }
+    }
+
+    pub fn with(mut self, name: impl Into<String>, input: Input) -> Shard {
+        self.inputs.insert(name.into(), input);
+        self
+    }
+
+    pub fn with_all(mut self, inputs: impl IntoIterator<Item = (String, Input)>) -> Shard {
+        self.inputs.extend(inputs);
+        self
+    }
+}
+
+/// A job in the graph.
+#[derive(Clone)]
+pub struct Job {
+    pub name: String,
+    pub nodes: std::ops::Range<usize>,
+}
+
+impl Job {
+    /// The output of a job that has one shard.
+    pub fn output(&self, name: impl Into<String>) -> Input {
+        Input::Output { node: self.nodes.start, name: name.into() }
+    }
+
+    pub fn scored(&self) -> impl Iterator<Item = Input> {
+        self.nodes.clone().map(|node| Input::Output { node, name: job::SCORED.into() })
+    }
+
+    /// Every shard's rows, named `SCORED.place.shard`.
+    pub fn scored_as(&self, place: Vec<usize>) -> impl Iterator<Item = (String, Input)> {
+        let group = job::numbered(job::SCORED, &place);
+        self.scored().enumerate().map(move |(shard, input)| (job::numbered(&group, &[shard]), input))
+    }
+}
+
+impl Graph {
+    pub fn new(sweep: &Sweep) -> Graph {
+        let plan = Plan { sweep: sweep.name.clone(), precision: sweep.precision, ..Plan::default() };
+        Graph { plan, uploads: HashMap::new(), times_named: HashMap::new(), replays: HashMap::new() }
+    }
+
+    pub fn upload(&mut self, bytes: Vec<u8>) -> Input {
+        let digest = Digest::of(&bytes);
+        self.uploads.insert(digest, bytes);
+        Input::Artifact(digest)
+    }
+
+    pub fn upload_json(&mut self, value: &impl Serialize) -> Input {
+        self.upload(json(value))
+    }
+
+    pub fn add(&mut self, name: String, model: Option<&ModelFacts>, shards: Vec<Shard>) -> Result<Job> {
+        let times = *self.times_named.entry(name.clone()).and_modify(|times| *times += 1).or_insert(1);
+        let name = if times == 1 { name } else { format!("{name}#{times}") };
+        let first = self.plan.nodes.len();
+        ensure!(first + shards.len() <= MAX_NODES, "the sweep has more than {MAX_NODES} jobs; split it into several");
+        for (index, Shard { spec, mut inputs, cost }) in shards.into_iter().enumerate() {
+            let mut needs = Needs::default();
+            if let Some(model) = model {
+                let files =
+                    [(job::CONFIG, model.config), (job::TOKENIZER, model.tokenizer), (job::WEIGHTS, model.weights)];
+                inputs.extend(files.map(|(name, digest)| (name.into(), Input::Artifact(digest))));
+                needs =
+                    Needs { model: Some(model.weights), memory_bytes: super::cost::memory_bytes(model), device: None };
+            }
+            if let Spec::Time { device, .. } = &spec {
+                needs.device = Some(device.clone());
+            }
+            self.plan.nodes.push(Node {
+                job: name.clone(),
+                shard: index,
+                kind: spec.kind().into(),
+                version: spec.version(),
+                spec: serde_json::to_string(&spec)?,
+                inputs,
+                needs,
+                cost,
+                options: Vec::new(),
+            });
+        }
+        Ok(Job { name, nodes: first..self.plan.nodes.len() })
+    }
+
+    /// `replay` is the content of a fixed attack, and what identifies the prefix that it is put to.
+    pub fn add_cell(&mut self, cell: Cell, replay: Option<(Digest, &Input)>) {
+        if let (Some((attack, prefix)), Role::Test) = (replay, cell.role) {
+            self.replays.entry(attack).or_default().push((self.plan.cells.len(), format!("{prefix:?}")));
+        }
+        self.plan.cells.push(cell);
+    }
+
+    pub fn finish(mut self) -> Planned {
+        for replays in self.replays.values().filter(|replays| !replays.iter().map(|(_, prefix)| prefix).all_equal()) {
+            for &(cell, _) in replays {
+                self.plan.cells[cell].transferred = true;
+                self.plan.cells[cell].labels.settings["attack"]["transferred"] = true.into();
+            }
+        }
+        let needed = self.plan.artifacts();
+        self.uploads.retain(|digest, _| needed.contains(digest));
+        Planned { plan: self.plan, uploads: self.uploads }
+    }
+}

@@ -1,0 +1,98 @@
+//! Turns a sweep into a graph of jobs. Everything that can be refused is refused here, before any job starts.
+//!
+//! ```text
+//! train ─┬─ collect ──────────────────┬─ defend (dev, each step size) ─ choose ─┐
+//!        ├─ evaluate (dev) ── attack ─┘                                         ├─ defend (test)
+//!        └─ evaluate (test) ─ attack ───────────────────────────────────────────┘
+//! ```
+
+mod attacks;
+mod cost;
+mod defences;
+mod graph;
+mod prefixes;
+mod setting;
+
+use crate::digest::Digest;
+use crate::methods::{Answer, Task};
+use crate::plan::Plan;
+use crate::sweep::Sweep;
+use anyhow::{Context, Result, ensure};
+use graph::Graph;
+use itertools::iproduct;
+use setting::{Setting, TaskData};
+use std::collections::HashMap;
+
+/// What the planner needs to know of a model.
+pub trait ModelFiles {
+    fn facts(&self) -> &ModelFacts;
+    /// Refuses labels that it cannot tell apart, and a template that leaves no room for text once `reserved`
+    /// positions are taken.
+    fn check_task(&self, task: &Task, reserved: usize) -> Result<()>;
+    /// Checks a prefix file against the model, and gives it in the form that workers read.
+    fn import_prefix(&self, path: &std::path::Path, answer: Option<Answer>) -> Result<ImportedPrefix>;
+}
+
+#[derive(Clone, Debug)]
+pub struct ModelFacts {
+    /// As the sweep names it.
+    pub name: String,
+    pub config: Digest,
+    pub tokenizer: Digest,
+    pub weights: Digest,
+    pub layers: usize,
+    pub width: usize,
+    pub vocabulary: usize,
+}
+
+pub struct ImportedPrefix {
+    pub bytes: Vec<u8>,
+    pub length: usize,
+    pub answer: Answer,
+}
+
+/// Where trainings are timed alone, for when their own times cannot be compared.
+#[derive(Clone, Debug, Default)]
+pub struct Timing {
+    /// The kind of device to use if the sweep names none. Without it, any worker's will do.
+    pub device: Option<String>,
+    /// Time every training, and not only those that share their passes.
+    pub everything: bool,
+}
+
+pub struct Planned {
+    pub plan: Plan,
+    /// The artifacts that the plan reads, apart from the models' files.
+    pub uploads: HashMap<Digest, Vec<u8>>,
+}
+
+/// `open_models` is called once the data has been read, so that a slip there does not wait for a download.
+pub fn plan<'m>(
+    sweep: &Sweep,
+    timing: &Timing,
+    open_models: impl FnOnce() -> Result<Vec<&'m dyn ModelFiles>>,
+) -> Result<Planned> {
+    let mut graph = Graph::new(sweep);
+    let mut tasks = Vec::new();
+    for (table, &data_seed) in iproduct!(&sweep.tasks, &sweep.data_seeds) {
+        for variant in &table.variants {
+            tasks.push(
+                TaskData::read(sweep, table, variant, data_seed, &mut graph).with_context(|| table.place.clone())?,
+            );
+        }
+    }
+    for (model, data) in iproduct!(open_models()?, &tasks) {
+        let setting = Setting { sweep, model, data };
+        for victim in prefixes::plan(&mut graph, &setting, timing)? {
+            let mut attacks = attacks::Attacks::plan(&mut graph, &setting, &victim)?;
+            defences::plan(&mut graph, &setting, &victim, &mut attacks)?;
+        }
+    }
+    let planned = graph.finish();
+    ensure!(
+        !planned.plan.cells.is_empty(),
+        "{}: the `only` keys leave nothing to run; widen them",
+        sweep.path.display()
+    );
+    Ok(planned)
+}

@@ -1,0 +1,233 @@
+//! Where a setting's prefixes come from: a training, a choice among trainings, or a file.
+
+use super::graph::{Graph, Shard};
+use super::setting::{Setting, Victim, job_name, method_settings};
+use super::{Timing, cost};
+use crate::job::{self, Member, Spec, numbered};
+use crate::methods::{Keep, Training};
+use crate::plan::{Labels, Origin, PlannedTraining};
+use crate::sweep::prefix::{FileKeys, PrefixKeys, PrefixTable};
+use anyhow::{Context, Result};
+use itertools::{Itertools, iproduct};
+use serde_json::{Value, json};
+
+/// Steps that a `time` job measures.
+const TIMED_STEPS: usize = 16;
+
+/// One variant of a table under one seed, on its way to a training job.
+struct Candidate {
+    variant: usize,
+    origin: Origin,
+    labels: Labels,
+    training: Training,
+}
+
+pub fn plan<'a>(graph: &mut Graph, setting: &Setting<'a>, timing: &Timing) -> Result<Vec<Victim<'a>>> {
+    let first_training = graph.plan.trainings.len();
+    let (mut victims, mut trainings) = (Vec::new(), Vec::new());
+    for prefix in &setting.sweep.prefixes {
+        let planned = plan_table(graph, setting, prefix, &mut trainings);
+        victims.extend(planned.with_context(|| prefix.table.place.clone())?);
+    }
+    set_baselines(&mut graph.plan.trainings, first_training);
+
+    let sweep = setting.sweep;
+    let devices =
+        if sweep.time_on.is_empty() { vec![timing.device.clone().unwrap_or_default()] } else { sweep.time_on.clone() };
+    let shared = graph.plan.trainings[first_training..].iter().any(|training| training.member > 0);
+    if shared || timing.everything || !sweep.time_on.is_empty() {
+        add_timers(graph, setting, first_training, &trainings, &devices)?;
+    }
+    Ok(victims)
+}
+
+fn plan_table<'a>(
+    graph: &mut Graph,
+    setting: &Setting<'a>,
+    prefix: &'a PrefixTable,
+    trainings: &mut Vec<Training>,
+) -> Result<Vec<Victim<'a>>> {
+    let (table, data) = (&prefix.table, setting.data);
+    let origins = setting.sweep.seeds.iter().map(|&seed| Origin {
+        model: setting.facts().name.clone(),
+        task: data.table.name.clone(),
+        seed,
+        prefix: table.name.clone(),
+    });
+    let origins: Vec<_> =
+        origins.filter(|origin| table.only.admits(origin) && data.table.only.admits(origin)).collect();
+
+    let (mut victims, mut candidates) = (Vec::new(), Vec::new());
+    for ((index, variant), origin) in iproduct!(table.variants.iter().enumerate(), &origins) {
+        match &variant.keys {
+            PrefixKeys::File(keys) => victims.push(from_file(graph, setting, prefix, origin, &variant.label, keys)?),
+            PrefixKeys::Trained(keys) => {
+                let training = keys.resolve(data.train()?.examples.len());
+                setting.model.check_task(&data.task, training.length)?;
+                let method = if training.adversary.is_some() { "adversarial" } else { "standard" };
+                let settings = method_settings(method, [json!({ "recipe": keys.recipe }), json!(training)]);
+                let labels = data.labels.and("prefix", &variant.label, &settings);
+                candidates.push(Candidate { variant: index, origin: origin.clone(), labels, training });
+            }
+        }
+    }
+
+    let trained = train(graph, setting, &candidates, prefix.together)?;
+    trainings.extend(candidates.iter().map(|candidate| candidate.training.clone()));
+    let output = |index: usize, name| {
+        let PlannedTraining { node, member, .. } = graph.plan.trainings[trained + index];
+        crate::plan::Input::Output { node, name: numbered(name, &[member]) }
+    };
+    let victim = |candidate: &Candidate, prefix| Victim {
+        origin: candidate.origin.clone(),
+        only: &table.only,
+        prefix,
+        length: candidate.training.length,
+        labels: candidate.labels.clone(),
+        selection: None,
+    };
+    if !prefix.select_best || table.variants.len() == 1 || candidates.is_empty() {
+        victims.extend(
+            candidates.iter().enumerate().map(|(index, candidate)| victim(candidate, output(index, job::PREFIX))),
+        );
+        return Ok(victims);
+    }
+
+    let seeds = origins.len();
+    let inputs = iproduct!(candidates.iter().enumerate(), [job::PREFIX, job::DEV_ACCURACY])
+        .map(|((index, candidate), name)| (numbered(name, &[candidate.variant, index % seeds]), output(index, name)));
+    let shard = Shard::new(Spec::Select { variants: table.variants.len(), seeds }, 0.0).with_all(inputs);
+    let select = graph.add(job_name("select", &origins[0], &[], &data.labels.variant), None, vec![shard])?;
+    let options = candidates.iter().step_by(seeds).map(|candidate| Labels {
+        variant: table.variants[candidate.variant].label.clone(),
+        settings: json!({ "prefix": candidate.labels.settings["prefix"] }),
+    });
+    graph.plan.nodes[select.nodes.start].options = options.collect();
+    let longest = candidates.iter().map(|candidate| candidate.training.length).max().unwrap_or(0);
+    let winners = candidates[..seeds].iter().enumerate().map(|(seed, candidate)| Victim {
+        length: longest,
+        labels: data.labels.and("prefix", "", &json!({ "select": "best" })),
+        selection: Some(select.nodes.start),
+        ..victim(candidate, select.output(numbered(job::PREFIX, &[seed])))
+    });
+    Ok(winners.collect())
+}
+
+fn from_file<'a>(
+    graph: &mut Graph,
+    setting: &Setting,
+    prefix: &'a PrefixTable,
+    origin: &Origin,
+    variant: &str,
+    keys: &FileKeys,
+) -> Result<Victim<'a>> {
+    let file = setting.model.import_prefix(&setting.locate(&keys.path, origin), keys.answer)?;
+    setting.model.check_task(&setting.data.task, file.length)?;
+    let settings =
+        method_settings("file", [json!({ "path": keys.path, "length": file.length, "answer": file.answer })]);
+    Ok(Victim {
+        origin: origin.clone(),
+        only: &prefix.table.only,
+        prefix: graph.upload(file.bytes),
+        length: file.length,
+        labels: setting.data.labels.and("prefix", variant, &settings),
+        selection: None,
+    })
+}
+
+/// Adds the candidates to the plan's trainings, in their order, and returns the index of the first.
+fn train(graph: &mut Graph, setting: &Setting, candidates: &[Candidate], together: bool) -> Result<usize> {
+    let mut groups: Vec<Vec<usize>> = Vec::new();
+    for (index, candidate) in candidates.iter().enumerate() {
+        let fits = |group: &&mut Vec<usize>| candidates[group[0]].training.packs_with(&candidate.training);
+        match together.then(|| groups.iter_mut().find(fits)).flatten() {
+            Some(group) => group.push(index),
+            None => groups.push(vec![index]),
+        }
+    }
+    let mut places = vec![(0, 0); candidates.len()];
+    for group in groups {
+        let (train, dev) = (setting.data.train()?, setting.data.dev()?);
+        let members = group.iter().map(|&index| &candidates[index]);
+        let members: Vec<_> =
+            members.map(|it| Member { seed: it.origin.seed, training: it.training.clone() }).collect();
+        let cost = members.iter().map(|member| cost::training(setting.facts(), train, dev, &member.training)).sum();
+        let first = &candidates[group[0]];
+        let name = match group.len() {
+            1 => job_name("train", &first.origin, &[], &first.labels.variant),
+            count => job_name("train", &first.origin, &[&format!("{count}-together")], &setting.data.labels.variant),
+        };
+        let shard = Shard::new(Spec::Train { task: setting.task(), members }, cost);
+        let shard = shard.with(job::TRAIN, train.whole.clone()).with(job::DEV, dev.whole.clone());
+        let node = graph.add(name, Some(setting.facts()), vec![shard])?.nodes.start;
+        group.iter().enumerate().for_each(|(member, &index)| places[index] = (node, member));
+    }
+    let first = graph.plan.trainings.len();
+    graph.plan.trainings.extend(candidates.iter().zip(places).map(|(candidate, (node, member))| PlannedTraining {
+        node,
+        member,
+        origin: candidate.origin.clone(),
+        labels: candidate.labels.clone(),
+        baseline: None,
+        timers: Vec::new(),
+    }));
+    Ok(first)
+}
+
+/// Sets each training against the standard one most like it, under the same seed where there is one.
+fn set_baselines(trainings: &mut [PlannedTraining], first: usize) {
+    fn settings(training: &PlannedTraining) -> &Value {
+        &training.labels.settings["prefix"]
+    }
+    let standard: Vec<_> =
+        (first..trainings.len()).filter(|&it| settings(&trainings[it])["method"] == "standard").collect();
+    for index in first..trainings.len() {
+        let training = &trainings[index];
+        let distance = |&other: &usize| {
+            let other = &trainings[other];
+            let fields = settings(other).as_object().into_iter().flatten();
+            let differences = fields.filter(|(key, value)| settings(training)[key] != **value).count();
+            (differences, other.origin.seed != training.origin.seed)
+        };
+        let is_standard = standard.binary_search(&index).is_ok();
+        trainings[index].baseline =
+            if is_standard { Some(index) } else { standard.iter().copied().min_by_key(distance) };
+    }
+}
+
+fn add_timers(
+    graph: &mut Graph,
+    setting: &Setting,
+    first: usize,
+    trainings: &[Training],
+    devices: &[String],
+) -> Result<()> {
+    // Only what changes the time of a step is kept, so that seeds and step sizes share one measurement.
+    let timed = trainings.iter().map(|training| Training {
+        lr: 1e-6,
+        epsilon: 1e-8,
+        warmup: 0.0,
+        epochs: None,
+        max_steps: Some(TIMED_STEPS),
+        eval_every: TIMED_STEPS,
+        keep: Keep::Last,
+        ..training.clone()
+    });
+    let timed: Vec<_> = timed.collect();
+    let distinct = timed.iter().unique_by(|training| format!("{training:?}"));
+    for (training, device) in iproduct!(distinct, devices) {
+        let alike: Vec<_> = timed.iter().positions(|other| other == training).map(|index| first + index).collect();
+        let train = setting.data.train()?;
+        let PlannedTraining { origin, labels, .. } = &graph.plan.trainings[alike[0]];
+        let name = job_name("time", origin, &[device], &labels.variant);
+        let cost = cost::training_steps(setting.facts(), train, training, TIMED_STEPS);
+        let spec = Spec::Time { task: setting.task(), training: training.clone(), device: device.clone() };
+        let timer = graph.add(
+            name,
+            Some(setting.facts()),
+            vec![Shard::new(spec, cost).with(job::TRAIN, train.whole.clone())],
+        )?;
+        alike.into_iter().for_each(|index| graph.plan.trainings[index].timers.push(timer.nodes.start));
+    }
+    Ok(())
+}

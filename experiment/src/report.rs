@@ -1,0 +1,83 @@
+//! What a finished job gives the database, beside its artifacts.
+
+use crate::digest::Digest;
+use crate::rows::{Edit, Status};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Report {
+    pub predictions: Vec<Prediction>,
+    /// One for each member of a training job.
+    pub trainings: Vec<TrainingRecord>,
+    pub triggers: Vec<Trigger>,
+    /// For a job that chooses, the index of its answer among the node's `options`.
+    pub choice: Option<usize>,
+    pub notes: Vec<Note>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Prediction {
+    pub row: u32,
+    pub label: String,
+    pub predicted: String,
+    pub confidence: f32,
+    pub clean_text: String,
+    /// The attacked text, where it differs from the clean one.
+    pub text: Option<String>,
+    /// The trigger as text, for people to read.
+    pub trigger: Option<String>,
+    pub status: Option<Status>,
+    pub queries: Option<u32>,
+    pub edits: Vec<Edit>,
+    pub cut: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TrainingRecord {
+    pub steps: usize,
+    pub steps_per_epoch: usize,
+    /// Spent in training steps alone.
+    pub seconds: f64,
+    /// Whether other prefixes trained in the same passes.
+    pub shared: bool,
+    pub trainable_parameters: u64,
+    /// Empty, like the two below, where the steps were only timed.
+    pub curve: Vec<Look>,
+    pub dev_accuracy: Option<f64>,
+    pub prefix: Option<Digest>,
+}
+
+/// One look at the dev rows during a training.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Look {
+    pub step: usize,
+    /// The mean since the look before.
+    pub train_loss: f64,
+    pub dev_loss: f64,
+    pub dev_accuracy: f64,
+    pub seconds: f64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Trigger {
+    pub label: String,
+    pub ids: Vec<u32>,
+    pub text: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Note {
+    /// A warning is printed under the tables.
+    pub warning: bool,
+    pub text: String,
+}
+
+impl Report {
+    pub fn inform(&mut self, text: String) {
+        self.notes.push(Note { warning: false, text });
+    }
+
+    pub fn warn(&mut self, text: String) {
+        self.notes.push(Note { warning: true, text });
+    }
+}

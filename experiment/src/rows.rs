@@ -1,0 +1,91 @@
+//! Rows of data on their way through the jobs.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Example {
+    /// Its place in the source file, from 1. Blank lines do not count.
+    pub row: u32,
+    /// An index into the task's labels.
+    pub label: usize,
+    /// The field that attacks change.
+    pub text: String,
+    /// The template's other fields, such as a premise.
+    pub others: Vec<String>,
+}
+
+/// A row with a victim's verdict on it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Scored {
+    pub example: Example,
+    pub attack: Option<Attacked>,
+    pub probabilities: Vec<f32>,
+    /// Whether text was dropped to fit the model.
+    pub cut: bool,
+}
+
+/// What an attack made of a row.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Attacked {
+    pub text: String,
+    /// Token ids that stand between the prefix and the prompt.
+    pub trigger: Vec<u32>,
+    pub status: Status,
+    /// Texts scored, the clean one included.
+    pub queries: u32,
+    pub edits: Vec<Edit>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    /// The clean text was already misclassified.
+    Skipped,
+    Success,
+    Failed,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Edit {
+    /// Where the word starts in the clean text, in Unicode scalar values.
+    pub at: usize,
+    pub from: String,
+    pub to: String,
+}
+
+impl Status {
+    pub fn name(self) -> &'static str {
+        match self {
+            Status::Skipped => "skipped",
+            Status::Success => "success",
+            Status::Failed => "failed",
+        }
+    }
+}
+
+impl Scored {
+    pub fn text(&self) -> &str {
+        self.attack.as_ref().map_or(&self.example.text, |attack| &attack.text)
+    }
+
+    pub fn trigger(&self) -> &[u32] {
+        self.attack.as_ref().map_or(&[], |attack| &attack.trigger)
+    }
+
+    pub fn predicted(&self) -> usize {
+        argmax(&self.probabilities)
+    }
+
+    pub fn is_correct(&self) -> bool {
+        self.predicted() == self.example.label
+    }
+}
+
+/// The lowest index wins a tie.
+pub fn argmax(values: &[f32]) -> usize {
+    (0..values.len()).fold(0, |best, index| if values[index] > values[best] { index } else { best })
+}
+
+pub fn accuracy(rows: &[Scored]) -> f64 {
+    rows.iter().filter(|row| row.is_correct()).count() as f64 / rows.len() as f64
+}

@@ -1,0 +1,196 @@
+//! The user's sweep file, read into typed tables with every list expanded into variants.
+
+pub mod attack;
+mod axes;
+pub mod defence;
+pub mod prefix;
+mod source;
+pub mod task;
+
+use anyhow::{Result, bail};
+use prefixlab_devices::Precision;
+use serde::{Deserialize, de::IgnoredAny};
+use source::{Keys, Source};
+use std::path::{Path, PathBuf};
+
+pub const CLEAN: &str = "clean";
+pub const UNDEFENDED: &str = "none";
+
+#[derive(Debug)]
+pub struct Sweep {
+    pub name: String,
+    /// The file as the user wrote it.
+    pub text: String,
+    pub path: PathBuf,
+    pub models: Vec<String>,
+    pub seeds: Vec<u64>,
+    pub data_seeds: Vec<u64>,
+    pub precision: Option<Precision>,
+    pub time_on: Vec<String>,
+    pub tasks: Vec<Table<task::TaskKeys>>,
+    pub prefixes: Vec<prefix::PrefixTable>,
+    pub attacks: Vec<Table<attack::AttackKeys>>,
+    pub defences: Vec<Table<defence::Defence>>,
+}
+
+/// One named table, such as `[prefixes.standard]`.
+#[derive(Debug)]
+pub struct Table<T> {
+    pub name: String,
+    /// File, line and heading, to start an error with.
+    pub place: String,
+    pub only: Only,
+    pub variants: Vec<Variant<T>>,
+}
+
+#[derive(Debug)]
+pub struct Variant<T> {
+    /// The values taken from lists, such as `standard.lr=0.01`. Empty if the table has no list.
+    pub label: String,
+    pub keys: T,
+}
+
+/// Narrows a table to some of the sweep. An empty list admits everything.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Only {
+    model: Vec<String>,
+    task: Vec<String>,
+    seed: Vec<u64>,
+    prefix: Vec<String>,
+    attack: Vec<String>,
+    defence: Vec<String>,
+}
+
+impl Only {
+    pub fn admits(&self, origin: &crate::plan::Origin) -> bool {
+        admits(&self.model, &origin.model)
+            && admits(&self.task, &origin.task)
+            && admits(&self.seed, &origin.seed)
+            && admits(&self.prefix, &origin.prefix)
+    }
+
+    /// The clean rows and the undefended prefix are always in a sweep.
+    pub fn admits_pair(&self, attack: &str, defence: &str) -> bool {
+        (attack == CLEAN || admits(&self.attack, &attack.into()))
+            && (defence == UNDEFENDED || admits(&self.defence, &defence.into()))
+    }
+}
+
+fn admits<T: PartialEq>(list: &[T], value: &T) -> bool {
+    list.is_empty() || list.contains(value)
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct TopKeys {
+    name: Option<String>,
+    model: Vec<String>,
+    seed: Option<Vec<u32>>,
+    data_seed: Option<Vec<u32>>,
+    precision: Option<Precision>,
+    #[serde(default)]
+    time_on: Vec<String>,
+    #[serde(rename = "tasks")]
+    _tasks: Option<IgnoredAny>,
+    #[serde(rename = "prefixes")]
+    _prefixes: Option<IgnoredAny>,
+    #[serde(rename = "attacks")]
+    _attacks: Option<IgnoredAny>,
+    #[serde(rename = "defences")]
+    _defences: Option<IgnoredAny>,
+}
+
+impl Sweep {
+    pub fn read(path: &Path) -> Result<Sweep> {
+        Sweep::parse(path, &source::read_text(path)?)
+    }
+
+    pub fn parse(path: &Path, text: &str) -> Result<Sweep> {
+        let source = Source { path, text };
+        let mut root = source.root()?;
+        root.make_lists(|key| ["model", "seed", "data_seed", "time_on"].contains(&key))?;
+        let top: TopKeys = root.clone().decode()?;
+        let seeds = |listed: Option<Vec<u32>>| listed.unwrap_or(vec![1]).into_iter().map(u64::from).collect();
+        let sweep = Sweep {
+            name: top.name.unwrap_or_else(|| path.file_stem().unwrap_or_default().to_string_lossy().into_owned()),
+            text: text.into(),
+            path: path.into(),
+            models: top.model,
+            seeds: seeds(top.seed),
+            data_seeds: seeds(top.data_seed),
+            precision: top.precision,
+            time_on: top.time_on,
+            tasks: root.tables("tasks", |name, keys| read_table(name, keys, task::decode))?,
+            prefixes: root.tables("prefixes", prefix::read)?,
+            attacks: root.tables("attacks", |name, keys| read_table(name, keys, attack::decode))?,
+            defences: root.tables("defences", |name, keys| read_table(name, keys, defence::decode))?,
+        };
+        sweep.check()?;
+        Ok(sweep)
+    }
+
+    /// Paths in the file are relative to it.
+    pub fn locate(&self, path: &str) -> PathBuf {
+        self.path.parent().unwrap_or(Path::new("")).join(path)
+    }
+
+    fn check(&self) -> Result<()> {
+        let file = self.path.display();
+        if self.name.is_empty() || self.name.contains('@') {
+            bail!("{file}: the sweep's `name` may not be empty or hold `@`, which marks a revision");
+        }
+        if self.tasks.is_empty() {
+            bail!("{file}: the sweep has no task; add a table such as [tasks.sst2]");
+        }
+        if self.prefixes.is_empty() {
+            bail!("{file}: the sweep has no prefix; add a table such as [prefixes.standard]");
+        }
+        if let Some(table) = self.attacks.iter().find(|table| table.name == CLEAN) {
+            bail!("{}: `{CLEAN}` is always in a sweep; remove or rename this table", table.place);
+        }
+        if let Some(table) = self.defences.iter().find(|table| table.name == UNDEFENDED) {
+            bail!("{}: `{UNDEFENDED}` is always in a sweep; remove or rename this table", table.place);
+        }
+        self.tasks.iter().try_for_each(|table| self.check_only(table))?;
+        self.prefixes.iter().try_for_each(|prefix| self.check_only(&prefix.table))?;
+        self.attacks.iter().try_for_each(|table| self.check_only(table))?;
+        self.defences.iter().try_for_each(|table| self.check_only(table))
+    }
+
+    /// A misspelt name in `only` would otherwise drop the table without a word.
+    fn check_only<T>(&self, table: &Table<T>) -> Result<()> {
+        fn names<'a, T: 'a>(tables: impl IntoIterator<Item = &'a Table<T>>, always: Option<&str>) -> Vec<String> {
+            always.map(String::from).into_iter().chain(tables.into_iter().map(|table| table.name.clone())).collect()
+        }
+        let numbers = |seeds: &[u64]| seeds.iter().map(u64::to_string).collect();
+        let only = &table.only;
+        let lists: [(&str, &Vec<String>, Vec<String>); 6] = [
+            ("model", &only.model, self.models.clone()),
+            ("seed", &numbers(&only.seed), numbers(&self.seeds)),
+            ("task", &only.task, names(&self.tasks, None)),
+            ("prefix", &only.prefix, names(self.prefixes.iter().map(|prefix| &prefix.table), None)),
+            ("attack", &only.attack, names(&self.attacks, Some(CLEAN))),
+            ("defence", &only.defence, names(&self.defences, Some(UNDEFENDED))),
+        ];
+        for (axis, listed, known) in lists {
+            if let Some(stranger) = listed.iter().find(|name| !known.contains(name)) {
+                bail!("{}: `only` names the {axis} `{stranger}`, but the sweep has {}", table.place, known.join(", "));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn read_table<T>(name: &str, mut keys: Keys, decode: fn(&str, Keys) -> Result<T>) -> Result<Table<T>> {
+    let only = match keys.take_table("only")? {
+        Some(mut only) => {
+            only.make_lists(|_| true)?;
+            only.decode()?
+        }
+        None => Only::default(),
+    };
+    let variants = axes::expand(name, &keys)?.into_iter();
+    let variants = variants.map(|(label, keys)| Ok(Variant { label, keys: decode(name, keys)? }));
+    Ok(Table { name: name.into(), place: keys.place(), only, variants: variants.collect::<Result<_>>()? })
+}

@@ -1,0 +1,127 @@
+//! `[prefixes.NAME]`
+
+use super::{Table, read_table, source::Keys};
+use crate::methods::{Answer, Ball, Keep, Loss, Parameters, Pgd, Training};
+use crate::values::{Count, NonNegative, Positive, Share};
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+const LOOKS_PER_EPOCH: usize = 4;
+
+#[derive(Debug)]
+pub struct PrefixTable {
+    pub table: Table<PrefixKeys>,
+    /// Whether only the variant with the best mean dev accuracy goes on.
+    pub select_best: bool,
+    /// Whether its trainings share their passes.
+    pub together: bool,
+}
+
+#[derive(Debug)]
+pub enum PrefixKeys {
+    Trained(Box<TrainingKeys>),
+    File(FileKeys),
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct FileKeys {
+    pub path: String,
+    pub answer: Option<Answer>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct TrainingKeys {
+    #[serde(default)]
+    pub recipe: Recipe,
+    length: Option<Count>,
+    answer: Option<Answer>,
+    parameters: Option<Parameters>,
+    loss: Option<Loss>,
+    lr: Option<Positive>,
+    epsilon: Option<Positive>,
+    warmup: Option<Share>,
+    clip: Option<NonNegative>,
+    batch: Option<Count>,
+    epochs: Option<Count>,
+    max_steps: Option<Count>,
+    eval_every: Option<Count>,
+    dropout: Option<bool>,
+    keep: Option<Keep>,
+    #[serde(skip)]
+    adversary: Option<Pgd>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Recipe {
+    #[default]
+    Default,
+    Paper,
+}
+
+#[derive(PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Select {
+    All,
+    Best,
+}
+
+pub(super) fn read(name: &str, mut keys: Keys) -> Result<PrefixTable> {
+    let whole = keys.clone();
+    let select_best = keys.take("select")? == Some(Select::Best);
+    let together = keys.take("together")?.unwrap_or(false);
+    let table = read_table(name, keys, decode)?;
+    if (select_best || together) && table.variants.iter().any(|variant| matches!(variant.keys, PrefixKeys::File(_))) {
+        let key = if select_best { "select" } else { "together" };
+        return Err(whole.error(key, &format!("`{key}` is for prefixes that the sweep trains; remove it")));
+    }
+    Ok(PrefixTable { table, select_best, together })
+}
+
+fn decode(name: &str, mut keys: Keys) -> Result<PrefixKeys> {
+    let adversary = match keys.method(name, &["standard", "adversarial", "file"])? {
+        "file" => return Ok(PrefixKeys::File(keys.decode()?)),
+        "adversarial" => Some(Pgd {
+            pgd_steps: keys.take("pgd_steps")?.unwrap_or(Count(10)).0,
+            pgd_step_size: keys.take("pgd_step_size")?.unwrap_or(Positive(1.25)).0,
+            radius: keys.take("radius")?.unwrap_or(NonNegative(5.0)).0,
+            ball: keys.take("ball")?.unwrap_or(Ball::Word),
+        }),
+        _ => None,
+    };
+    Ok(PrefixKeys::Trained(Box::new(TrainingKeys { adversary, ..keys.decode()? })))
+}
+
+impl Recipe {
+    fn pick<T>(self, default: T, paper: T) -> T {
+        if self == Recipe::Paper { paper } else { default }
+    }
+}
+
+impl TrainingKeys {
+    /// Fills in what the user left out from the recipe, for a training set of `rows`.
+    pub fn resolve(&self, rows: usize) -> Training {
+        let recipe = self.recipe;
+        let batch = self.batch.map_or(recipe.pick(16, (rows / 1500).max(4)), |batch| batch.0);
+        let default_epochs = self.max_steps.is_none().then(|| recipe.pick(5, 100));
+        Training {
+            length: self.length.map_or(10, |length| length.0),
+            answer: self.answer.unwrap_or_default(),
+            parameters: self.parameters.unwrap_or(recipe.pick(Parameters::Direct, Parameters::Network)),
+            loss: self.loss.unwrap_or(recipe.pick(Loss::Labels, Loss::Vocabulary)),
+            lr: self.lr.map_or(recipe.pick(0.01, 5e-5), |lr| lr.0),
+            epsilon: self.epsilon.map_or(recipe.pick(1e-8, 1e-4), |epsilon| epsilon.0),
+            warmup: self.warmup.map_or(recipe.pick(0.05, 0.0), |warmup| warmup.0),
+            clip: self.clip.map_or(recipe.pick(1.0, 0.0), |clip| clip.0),
+            batch,
+            epochs: self.epochs.map(|epochs| epochs.0).or(default_epochs),
+            max_steps: self.max_steps.map(|steps| steps.0),
+            eval_every: self.eval_every.map_or(rows.div_ceil(batch).div_ceil(LOOKS_PER_EPOCH), |every| every.0),
+            dropout: self.dropout.unwrap_or(recipe.pick(false, true)),
+            keep: self.keep.unwrap_or(recipe.pick(Keep::Best, Keep::Last)),
+            adversary: self.adversary,
+        }
+    }
+}
