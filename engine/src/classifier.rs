@@ -1,0 +1,81 @@
+//! A frozen model as a classifier: the class is the label word with the highest logit at the answer position.
+
+use crate::Progress;
+use crate::gpt2::Gpt2;
+use crate::pack::{Pack, Sequence, Sharing, in_given_order};
+use crate::prefix::Prefix;
+use crate::runtime::{download, pick, upload};
+use anyhow::{Result, ensure};
+use itertools::Itertools;
+use prefixlab_models::Encoded;
+use tch::{Kind, Tensor};
+
+/// An input and its gold class.
+#[derive(Clone)]
+pub struct Labelled {
+    pub input: Encoded,
+    pub label: usize,
+}
+
+pub struct Classifier<'m> {
+    pub model: &'m Gpt2,
+    /// Each label's tokens.
+    pub labels: Vec<Vec<u32>>,
+    /// The embeddings of their first ones.
+    head: Tensor,
+}
+
+impl<'m> Classifier<'m> {
+    pub fn new(model: &'m Gpt2, labels: &[Vec<u32>]) -> Classifier<'m> {
+        let first_tokens = labels.iter().map(|tokens| i64::from(tokens[0])).collect_vec();
+        let head = pick(&model.embeddings(), &upload(&first_tokens, model.runtime.device));
+        Classifier { model, labels: labels.into(), head }
+    }
+
+    /// `[reads, classes]`
+    pub fn logits_at(&self, last_state: &Tensor) -> Tensor {
+        self.model.logits(last_state, &self.head)
+    }
+
+    /// `[sequences, classes]`, for at least one sequence.
+    pub fn logits(&self, contexts: &Tensor, sequences: &[Sequence], progress: Progress) -> Result<Tensor> {
+        let _no_grad = tch::no_grad_guard();
+        let (mut parts, mut laid) = (Vec::new(), Vec::new());
+        for pack in Pack::all(sequences, Sharing::Starts, self.model.runtime) {
+            parts.push(self.logits_at(self.model.forward(&pack, contexts, self.model.whole()).last()));
+            laid.extend(pack.spans.iter().map(|span| span.sequence));
+            progress(laid.len() as f64 / sequences.len() as f64)?;
+        }
+        Ok(in_given_order(&parts, laid))
+    }
+
+    pub fn probabilities(&self, prefix: &Prefix, inputs: &[Encoded], progress: Progress) -> Result<Vec<Vec<f32>>> {
+        let sequences = prefix.sequences(inputs.iter().map(|input| &input.ids[..]));
+        probabilities(&self.logits(&prefix.keys_values, &sequences, progress)?)
+    }
+
+    /// Gold classes as a tensor on the model's device.
+    pub fn classes(&self, labels: impl IntoIterator<Item = usize>) -> Tensor {
+        upload(&labels.into_iter().map(|label| label as i64).collect_vec(), self.model.runtime.device)
+    }
+}
+
+pub fn probabilities(logits: &Tensor) -> Result<Vec<Vec<f32>>> {
+    let all: Vec<f32> = download(&logits.softmax(-1, Kind::Float));
+    ensure!(
+        all.iter().all(|p| p.is_finite()),
+        "the model's scores are not finite; check the prefix, and lower `lr` if it was tuned"
+    );
+    Ok(all.chunks(logits.size()[1] as usize).map(Vec::from).collect())
+}
+
+/// Each row's loss.
+pub fn cross_entropy(logits: &Tensor, targets: &Tensor) -> Tensor {
+    -logits.log_softmax(-1, Kind::Float).gather(1, &targets.unsqueeze(1), false).squeeze_dim(1)
+}
+
+/// The mean loss and the accuracy.
+pub fn loss_and_accuracy(logits: &Tensor, targets: &Tensor) -> (f64, f64) {
+    let mean = |values: Tensor| values.mean(Kind::Double).double_value(&[]);
+    (mean(cross_entropy(logits, targets)), mean(logits.argmax(1, false).eq_tensor(targets)))
+}

@@ -1,0 +1,30 @@
+//! Causal attention over a pack: each sequence attends to its context, then to its own tokens.
+
+use super::{Kernels, cpu_attention, plain_attention};
+use crate::pack::{Pack, Queries};
+use tch::Tensor;
+
+pub struct Attention<'a> {
+    pub pack: &'a Pack,
+    pub asking: Queries,
+    pub heads: usize,
+    pub dropout: Option<WeightDropout>,
+}
+
+/// The factor on the weight that a query gives to a key is `table[starts[query] + head * stride + key]`.
+pub struct WeightDropout {
+    pub table: Tensor,
+    pub starts: Tensor,
+    pub stride: usize,
+}
+
+impl Attention<'_> {
+    /// `queries` is `[queries, width]`. `keys_values` is `[tokens, 2 * width]`, and `contexts` the same in f32 for the
+    /// contexts' rows.
+    pub fn apply(self, kernels: Kernels, queries: &Tensor, keys_values: &Tensor, contexts: &Tensor) -> Tensor {
+        match kernels {
+            Kernels::Plain => plain_attention::attend(&self, queries, keys_values, contexts),
+            Kernels::Cpu => cpu_attention::attend(self, queries, keys_values, contexts),
+        }
+    }
+}

@@ -1,0 +1,350 @@
+//! Attention on the CPU, over each sequence's real length and with no copy of a context per sequence.
+//!
+//! A thread takes whole heads, so no two write the same column and the sums do not depend on the thread count.
+//! Queries go sixteen at a time, one to a lane, which makes the softmax a plain loop over the keys.
+
+use super::attention::Attention;
+use super::bridge::{parallel_for, with_backward};
+use super::lanes::{BLOCK, LANES, Lanes, Number, Rows, Strided, add_product, convert, exp, for_kind, lanes};
+use crate::pack::{Queries, Span};
+use crate::runtime::download;
+use multiversion::multiversion;
+use std::{ops::Range, sync::Arc};
+use tch::Tensor;
+
+pub fn attend(attention: Attention, queries: &Tensor, keys_values: &Tensor, contexts: &Tensor) -> Tensor {
+    let call = Call {
+        spans: attention.pack.spans.clone(),
+        asking: attention.asking,
+        heads: attention.heads,
+        inputs: [queries, keys_values, contexts].map(Tensor::detach),
+        dropout: attention.dropout.map(|it| (it.table.view([1, -1]), download(&it.starts), it.stride)),
+    };
+    for_kind!(queries.kind(), run(call, [queries, keys_values, contexts]))
+}
+
+fn run<T: Number>(call: Call, inputs: [&Tensor; 3]) -> Tensor {
+    let [output] = with_backward([call.forward::<T>()], inputs, move |[gradient]| {
+        gradient.map_or_else(Default::default, |gradient| call.backward::<T>(&gradient))
+    });
+    output
+}
+
+/// All that the backward pass needs. It computes the weights again.
+struct Call {
+    spans: Arc<[Span]>,
+    asking: Queries,
+    heads: usize,
+    inputs: [Tensor; 3],
+    dropout: Option<(Tensor, Vec<i64>, usize)>,
+}
+
+/// The same, as threads may share it.
+struct Inputs<'a, T> {
+    spans: &'a [Span],
+    asking: Queries,
+    width: usize,
+    head_width: usize,
+    queries: Rows<'a, T>,
+    keys_values: Rows<'a, T>,
+    contexts: Rows<'a, f32>,
+    dropout: Option<(Rows<'a, f32>, &'a [i64], usize)>,
+}
+
+struct Gradients<'a, T> {
+    output: Rows<'a, T>,
+    queries: Rows<'a, T>,
+    keys_values: Rows<'a, T>,
+    contexts: Rows<'a, f32>,
+}
+
+impl Call {
+    fn inputs<T: Number>(&self) -> Inputs<'_, T> {
+        let [queries, keys_values, contexts] = &self.inputs;
+        let width = queries.size()[1] as usize;
+        Inputs {
+            spans: &self.spans,
+            asking: self.asking,
+            width,
+            head_width: width / self.heads,
+            queries: Rows::of(queries),
+            keys_values: Rows::of(keys_values),
+            contexts: Rows::of(contexts),
+            dropout: self.dropout.as_ref().map(|(table, starts, stride)| (Rows::of(table), &starts[..], *stride)),
+        }
+    }
+
+    /// A tensor like `other` whose padding rows are zero. The kernels fill in the rest.
+    fn blank(&self, other: &Tensor, asking: Queries) -> Tensor {
+        let used = self.spans.last().map_or(0, |span| span.queries(asking).end);
+        let blank = other.empty_like();
+        let _ = blank.slice(0, used as i64, None, 1).zero_();
+        blank
+    }
+
+    fn forward<T: Number>(&self) -> Tensor {
+        let output = self.blank(&self.inputs[0], self.asking);
+        let (inputs, rows) = (self.inputs::<T>(), Rows::of(&output));
+        parallel_for(self.heads, 1, |heads| forward(&inputs, &rows, heads));
+        output
+    }
+
+    fn backward<T: Number>(&self, gradient: &Tensor) -> [Tensor; 3] {
+        let [queries, keys_values, contexts] = &self.inputs;
+        let results = [self.blank(queries, self.asking), self.blank(keys_values, Queries::All), contexts.zeros_like()];
+        let gradient = gradient.contiguous();
+        let gradients = Gradients {
+            output: Rows::of(&gradient),
+            queries: Rows::of(&results[0]),
+            keys_values: Rows::of(&results[1]),
+            contexts: Rows::of(&results[2]),
+        };
+        let inputs = self.inputs::<T>();
+        parallel_for(self.heads, 1, |heads| backward(&inputs, &gradients, heads));
+        results
+    }
+}
+
+/// Rows of one head's width, in f32.
+struct Matrix {
+    values: Vec<Lanes>,
+    /// Groups of lanes to a row.
+    groups: usize,
+    width: usize,
+}
+
+impl Matrix {
+    fn new(rows: usize, width: usize) -> Matrix {
+        let groups = width.div_ceil(LANES);
+        Matrix { values: vec![[0.0; LANES]; rows.next_multiple_of(BLOCK) * groups], groups, width }
+    }
+
+    #[inline(always)]
+    fn row(&mut self, row: usize) -> &mut [f32] {
+        &mut self.values[row * self.groups..].as_flattened_mut()[..self.width]
+    }
+
+    #[inline(always)]
+    fn scalars(&self) -> Strided<'_> {
+        Strided { values: self.values.as_flattened(), row_stride: self.groups * LANES, column_stride: 1 }
+    }
+}
+
+/// Up to sixteen consecutive queries of one sequence, or their output gradients.
+struct Tile {
+    rows: Range<usize>,
+    by_row: Matrix,
+    by_lane: Vec<Lanes>,
+}
+
+impl Tile {
+    fn new(width: usize) -> Tile {
+        Tile { rows: 0..0, by_row: Matrix::new(LANES, width), by_lane: vec![[0.0; LANES]; width] }
+    }
+
+    #[inline(always)]
+    fn load<T: Number>(&mut self, source: &Rows<T>, rows: Range<usize>, columns: &Range<usize>) {
+        for (lane, row) in rows.clone().enumerate() {
+            let widened = self.by_row.row(lane);
+            convert(widened, source.read(row, columns.clone()));
+            self.by_lane.iter_mut().zip(widened).for_each(|(lanes, value)| lanes[lane] = *value);
+        }
+        self.rows = rows;
+    }
+
+    /// `out[key][lane]` = that key's row of `memory` · that lane's row of the tile.
+    #[inline(always)]
+    fn dot(&self, memory: &Matrix, keys: usize, out: &mut [Lanes]) {
+        out[..keys.next_multiple_of(BLOCK)].fill([0.0; LANES]);
+        add_product(out, memory.scalars(), &self.by_lane, keys, memory.width, 1);
+        out[keys..keys.next_multiple_of(BLOCK)].fill([0.0; LANES]);
+    }
+
+    /// `sums[key] += Σ factors[key][lane] · that lane's row`
+    #[inline(always)]
+    fn scatter(&self, factors: &[Lanes], keys: usize, sums: &mut Matrix) {
+        let factors = Strided { values: factors.as_flattened(), row_stride: LANES, column_stride: 1 };
+        add_product(&mut sums.values, factors, &self.by_row.values, keys, self.rows.len(), sums.groups);
+    }
+}
+
+/// One thread's view of one head.
+struct Head<'a, T> {
+    inputs: &'a Inputs<'a, T>,
+    number: usize,
+    keys: Matrix,
+    values: Matrix,
+    queries: Tile,
+    /// `[key][lane]`, like the dropout factors.
+    weights: Vec<Lanes>,
+    factors: Vec<Lanes>,
+    mixed: Matrix,
+}
+
+impl<'a, T: Number> Head<'a, T> {
+    fn new(inputs: &'a Inputs<T>) -> Head<'a, T> {
+        let keys = inputs.spans.iter().map(Span::keys).max().unwrap_or(0).next_multiple_of(BLOCK);
+        Head {
+            inputs,
+            number: 0,
+            keys: Matrix::new(keys, inputs.head_width),
+            values: Matrix::new(keys, inputs.head_width),
+            queries: Tile::new(inputs.head_width),
+            weights: vec![[0.0; LANES]; keys],
+            factors: vec![[1.0; LANES]; keys],
+            mixed: Matrix::new(LANES, inputs.head_width),
+        }
+    }
+
+    /// This head's columns among the queries and keys (0), or the values (1).
+    #[inline(always)]
+    fn columns(&self, half: usize) -> Range<usize> {
+        let start = half * self.inputs.width + self.number * self.inputs.head_width;
+        start..start + self.inputs.head_width
+    }
+
+    /// Loads the sequence's keys and values, apart from the first `kept`, which its neighbour has left in place.
+    #[inline(always)]
+    fn load(&mut self, span: &Span, kept: usize) {
+        let columns = [self.columns(0), self.columns(1)];
+        for key in kept..span.keys() {
+            for (memory, columns) in [&mut self.keys, &mut self.values].into_iter().zip(columns.clone()) {
+                match key.checked_sub(span.context.len()) {
+                    None => convert(memory.row(key), self.inputs.contexts.read(span.context.start + key, columns)),
+                    Some(token) => convert(memory.row(key), self.inputs.keys_values.read(span.path[token], columns)),
+                }
+            }
+        }
+    }
+
+    /// Fills `weights` and `factors` for the tile that starts at query `first`. Returns how many keys it sees.
+    #[inline(always)]
+    fn weigh(&mut self, span: &Span, first: usize) -> usize {
+        let end = span.queries(self.inputs.asking).end;
+        let rows = first..end.min(first + LANES);
+        // A sequence's queries are its last keys.
+        let (own_key, keys) = (span.keys() - (end - first), span.keys() - (end - rows.end));
+        self.queries.load(&self.inputs.queries, rows.clone(), &self.columns(0));
+        self.queries.dot(&self.keys, keys, &mut self.weights);
+
+        let weights = &mut self.weights[..keys];
+        let is_seen = |key: usize, lane: usize| key as i32 - own_key as i32 <= lane as i32;
+        let (mut highest, mut total) = ([f32::MIN; LANES], [0.0; LANES]);
+        for (key, scores) in weights.iter().enumerate() {
+            highest = lanes(|i| if is_seen(key, i) & (scores[i] > highest[i]) { scores[i] } else { highest[i] });
+        }
+        let scale = (self.inputs.head_width as f32).sqrt().recip();
+        for (key, scores) in weights.iter_mut().enumerate() {
+            let all = lanes(|i| exp((scores[i] - highest[i]).max(-NEGLIGIBLE / scale) * scale));
+            *scores = lanes(|i| if is_seen(key, i) { all[i] } else { 0.0 });
+            total = lanes(|i| total[i] + scores[i]);
+        }
+        let share = lanes(|i| total[i].recip());
+        weights.iter_mut().for_each(|weights| *weights = lanes(|i| weights[i] * share[i]));
+
+        if let Some((table, starts, stride)) = &self.inputs.dropout {
+            for (lane, row) in rows.enumerate() {
+                let start = starts[row] as usize + self.number * stride;
+                self.factors.iter_mut().zip(table.read(0, start..start + keys)).for_each(|(to, from)| to[lane] = *from);
+            }
+        }
+        keys
+    }
+
+    #[inline(always)]
+    fn drop_out(&mut self, keys: usize) {
+        for (weights, factors) in self.weights[..keys].iter_mut().zip(&self.factors) {
+            *weights = lanes(|i| weights[i] * factors[i]);
+        }
+    }
+}
+
+/// Weights below `e^-NEGLIGIBLE` are raised to it. Products of smaller ones would be subnormal, which is slow.
+const NEGLIGIBLE: f32 = 40.0;
+
+/// Writes `Σ factors[key][lane] · memory[key]` to each lane's row of `out`.
+#[inline(always)]
+fn gather<T: Number>(
+    factors: &[Lanes],
+    memory: &Matrix,
+    mixed: &mut Matrix,
+    out: &Rows<T>,
+    rows: Range<usize>,
+    columns: Range<usize>,
+) {
+    mixed.values.fill([0.0; LANES]);
+    let transposed = Strided { values: factors.as_flattened(), row_stride: 1, column_stride: LANES };
+    add_product(&mut mixed.values, transposed, &memory.values, rows.len(), factors.len(), memory.groups);
+    for (lane, row) in rows.enumerate() {
+        // SAFETY: the columns are those of a head that only this thread has.
+        convert(unsafe { out.write(row, columns.clone()) }, mixed.row(lane));
+    }
+}
+
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512vl+avx512dq", "x86_64+avx2+fma"))]
+fn forward<T: Number>(inputs: &Inputs<T>, output: &Rows<T>, heads: Range<usize>) {
+    let mut head = Head::new(inputs);
+    for number in heads {
+        head.number = number;
+        for span in inputs.spans {
+            head.load(span, span.shared_keys);
+            for first in span.queries(inputs.asking).step_by(LANES) {
+                let keys = head.weigh(span, first);
+                head.drop_out(keys);
+                let (rows, columns) = (head.queries.rows.clone(), head.columns(0));
+                gather(&head.weights[..keys], &head.values, &mut head.mixed, output, rows, columns);
+            }
+        }
+    }
+}
+
+/// Sequences go in reverse, so that the gradient of a shared key is complete when its first owner is reached.
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512vl+avx512dq", "x86_64+avx2+fma"))]
+fn backward<T: Number>(inputs: &Inputs<T>, gradients: &Gradients<T>, heads: Range<usize>) {
+    let mut head = Head::new(inputs);
+    let mut at_output = Tile::new(inputs.head_width);
+    let mut at_scores = head.weights.clone();
+    let mut at_memory = [(); 2].map(|()| Matrix::new(at_scores.len(), inputs.head_width));
+    let scale = (inputs.head_width as f32).sqrt().recip();
+    for number in heads {
+        head.number = number;
+        let mut kept = 0;
+        for span in inputs.spans.iter().rev() {
+            head.load(span, kept);
+            kept = span.shared_keys;
+            for first in span.queries(inputs.asking).step_by(LANES) {
+                let keys = head.weigh(span, first);
+                let (rows, columns) = (head.queries.rows.clone(), head.columns(0));
+                at_output.load(&gradients.output, rows.clone(), &columns);
+                at_output.dot(&head.values, keys, &mut at_scores);
+
+                // Through the softmax: w ∘ (g − w·g), where g is the gradient at the weights w.
+                let mut mean = [0.0; LANES];
+                for ((g, w), factors) in at_scores[..keys].iter_mut().zip(&head.weights).zip(&head.factors) {
+                    *g = lanes(|i| g[i] * factors[i]);
+                    mean = lanes(|i| w[i].mul_add(g[i], mean[i]));
+                }
+                for (g, w) in at_scores[..keys].iter_mut().zip(&head.weights) {
+                    *g = lanes(|i| w[i] * (g[i] - mean[i]) * scale);
+                }
+                head.drop_out(keys);
+                head.queries.scatter(&at_scores, keys, &mut at_memory[0]);
+                at_output.scatter(&head.weights, keys, &mut at_memory[1]);
+                gather(&at_scores[..keys], &head.keys, &mut head.mixed, &gradients.queries, rows, columns);
+            }
+            for key in span.shared_keys..span.keys() {
+                for (half, sums) in at_memory.iter_mut().enumerate() {
+                    let (sum, columns) = (sums.row(key), head.columns(half));
+                    // SAFETY: the columns are those of a head that only this thread has.
+                    unsafe {
+                        match key.checked_sub(span.context.len()) {
+                            None => convert(gradients.contexts.write(span.context.start + key, columns), sum),
+                            Some(token) => convert(gradients.keys_values.write(span.path[token], columns), sum),
+                        }
+                    }
+                    sum.fill(0.0);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! A frozen linear layer. Going backward it needs no weight gradient and no saved input.
+
+use super::Kernels;
+use super::bridge;
+use super::gelu::gelu;
+use std::{cell::OnceCell, rc::Rc};
+use tch::Tensor;
+
+pub struct Linear {
+    weight: Weight,
+    bias: Option<Tensor>,
+}
+
+enum Weight {
+    Plain(Tensor),
+    Packed(Rc<Packed>),
+}
+
+struct Packed {
+    forward: Tensor,
+    /// The transpose, which only layers that a gradient passes through pay for.
+    backward: OnceCell<Tensor>,
+}
+
+impl Packed {
+    fn backward(&self) -> &Tensor {
+        self.backward.get_or_init(|| bridge::pack_weight(&self.forward.to_dense(None, false).tr().contiguous()))
+    }
+}
+
+impl Linear {
+    /// `weight` is `[outputs, inputs]`.
+    pub fn new(weight: Tensor, bias: Option<Tensor>, kernels: Kernels) -> Linear {
+        let weight = match kernels {
+            Kernels::Plain => Weight::Plain(weight),
+            Kernels::Cpu => Weight::Packed(Rc::new(Packed {
+                forward: bridge::pack_weight(&weight.contiguous()),
+                backward: OnceCell::new(),
+            })),
+        };
+        Linear { weight, bias }
+    }
+
+    /// Does now what the first backward pass would do, so that it is not timed as training.
+    pub fn prepare_backward(&self) {
+        if let Weight::Packed(packed) = &self.weight {
+            packed.backward();
+        }
+    }
+
+    pub fn apply(&self, x: &Tensor) -> Tensor {
+        match &self.weight {
+            Weight::Plain(weight) => x.linear(weight, self.bias.as_ref()),
+            Weight::Packed(packed) => {
+                let (y, packed) = (bridge::linear(x, &packed.forward, self.bias.as_ref()), packed.clone());
+                let [y] = bridge::with_backward([y], [x], move |[gradient]| {
+                    [gradient.map_or_else(Tensor::new, |gradient| bridge::linear(&gradient, packed.backward(), None))]
+                });
+                y
+            }
+        }
+    }
+
+    pub fn apply_and_gelu(&self, x: &Tensor) -> Tensor {
+        match &self.weight {
+            Weight::Plain(_) => self.apply(x).gelu("tanh"),
+            Weight::Packed(_) => gelu(&self.apply(x)),
+        }
+    }
+}

@@ -1,0 +1,177 @@
+//! The step between sublayers: add one's output to the residual stream, and normalise the sum for the next.
+//!
+//! The stream stays in f32 whatever the products' precision. Rounded to bf16 at every sum, it moves gpt2-medium's
+//! label margins ten times as far. On the CPU the whole step is one pass over each row, so this costs nothing.
+
+use super::Kernels;
+use super::bridge::{parallel_for, with_backward};
+use super::lanes::{Number, Rows, convert, for_kind, sum};
+use crate::runtime::download;
+use multiversion::multiversion;
+use std::{ops::Range, sync::Arc};
+use tch::{Kind, Tensor};
+
+const ROWS_PER_THREAD: usize = 16;
+
+/// A sublayer's output, and its dropout.
+pub struct Update {
+    pub values: Tensor,
+    pub mask: Option<Mask>,
+}
+
+/// Row `i` is multiplied by `windows[starts[i]]`.
+pub struct Mask {
+    pub windows: Tensor,
+    pub starts: Tensor,
+}
+
+impl Update {
+    pub fn add_to(&self, stream: &Tensor) -> Tensor {
+        let values = self.values.to_kind(Kind::Float);
+        self.mask.as_ref().map_or_else(
+            || stream + &values,
+            |mask| stream.addcmul(&values, &mask.windows.index_select(0, &mask.starts)),
+        )
+    }
+}
+
+pub struct LayerNorm {
+    weight: Tensor,
+    bias: Tensor,
+    on_host: Arc<Affine>,
+    kernels: Kernels,
+}
+
+struct Affine {
+    weight: Vec<f32>,
+    bias: Vec<f32>,
+    epsilon: f64,
+}
+
+impl LayerNorm {
+    pub fn new(weight: Tensor, bias: Tensor, epsilon: f64, kernels: Kernels) -> LayerNorm {
+        LayerNorm {
+            on_host: Arc::new(Affine { weight: download(&weight), bias: download(&bias), epsilon }),
+            weight,
+            bias,
+            kernels,
+        }
+    }
+
+    pub fn apply(&self, stream: &Tensor) -> Tensor {
+        stream.layer_norm(self.weight.size(), Some(&self.weight), Some(&self.bias), self.on_host.epsilon, false)
+    }
+
+    /// The updated stream, and its normalised form as `kind`.
+    pub fn after(&self, stream: &Tensor, update: Update, kind: Kind) -> [Tensor; 2] {
+        if self.kernels == Kernels::Cpu && update.values.kind() == kind {
+            return for_kind!(kind, fused(self.on_host.clone(), stream, update));
+        }
+        let stream = update.add_to(stream);
+        let normed = self.apply(&stream).to_kind(kind);
+        [stream, normed]
+    }
+}
+
+/// What both directions of the CPU kernel read. `stream` is the updated one.
+struct Step<'a> {
+    affine: &'a Affine,
+    stream: Rows<'a, f32>,
+    mask: Option<(Rows<'a, f32>, &'a [i64])>,
+}
+
+impl<'a> Step<'a> {
+    fn new(affine: &'a Affine, stream: &'a Tensor, mask: &'a Option<(Tensor, Vec<i64>)>) -> Step<'a> {
+        Step {
+            affine,
+            stream: Rows::of(stream),
+            mask: mask.as_ref().map(|(windows, starts)| (Rows::of(windows), &starts[..])),
+        }
+    }
+
+    #[inline(always)]
+    fn drop_out(&self, row: usize, values: &mut [f32]) {
+        if let Some((windows, starts)) = &self.mask {
+            let factors = windows.read(starts[row] as usize, 0..values.len());
+            values.iter_mut().zip(factors).for_each(|(value, factor)| *value *= factor);
+        }
+    }
+
+    /// Writes the row at mean 0 and variance 1, and returns the factor that this took.
+    #[inline(always)]
+    fn standardise(&self, row: &[f32], standard: &mut [f32]) -> f32 {
+        let mean = sum(row, row, |x, _| x) / row.len() as f32;
+        let variance = sum(row, row, |x, _| (x - mean) * (x - mean)) / row.len() as f32;
+        let scale = (variance + self.affine.epsilon as f32).sqrt().recip();
+        standard.iter_mut().zip(row).for_each(|(standard, x)| *standard = (x - mean) * scale);
+        scale
+    }
+}
+
+fn fused<T: Number>(affine: Arc<Affine>, before: &Tensor, update: Update) -> [Tensor; 2] {
+    let mask = update.mask.map(|mask| (mask.windows, download(&mask.starts)));
+    let (stream, normed, rows) = (before.empty_like(), update.values.empty_like(), before.size()[0] as usize);
+    let step = Step::new(&affine, &stream, &mask);
+    let (old, added, out) = (Rows::of(before), Rows::<T>::of(&update.values), Rows::<T>::of(&normed));
+    parallel_for(rows, ROWS_PER_THREAD, |rows| forward(&step, &old, &added, &out, rows));
+
+    let saved = stream.detach();
+    with_backward([stream, normed], [before, &update.values], move |gradients| {
+        let at_stream = saved.empty_like();
+        let at_update = Tensor::empty(saved.size(), (T::KIND, saved.device()));
+        let [later, at_normed] = gradients.map(|gradient| gradient.map(|gradient| gradient.contiguous()));
+        let at_normed = at_normed.unwrap_or_else(|| at_update.zeros_like());
+        let (step, later, at_normed) =
+            (Step::new(&affine, &saved, &mask), later.as_ref().map(Rows::of), Rows::<T>::of(&at_normed));
+        let out = (Rows::of(&at_stream), Rows::<T>::of(&at_update));
+        parallel_for(rows, ROWS_PER_THREAD, |rows| backward(&step, later.as_ref(), &at_normed, &out, rows));
+        [at_stream, at_update]
+    })
+}
+
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512vl+avx512dq", "x86_64+avx2+fma"))]
+fn forward<T: Number>(step: &Step, before: &Rows<f32>, update: &Rows<T>, normed: &Rows<T>, rows: Range<usize>) {
+    let Affine { weight, bias, .. } = step.affine;
+    let (all, mut standard) = (0..weight.len(), vec![0.0; weight.len()]);
+    for row in rows {
+        // SAFETY: this row is one thread's alone.
+        let (stream, normed) = unsafe { (step.stream.write(row, all.clone()), normed.write(row, all.clone())) };
+        convert(stream, update.read(row, all.clone()));
+        step.drop_out(row, stream);
+        stream.iter_mut().zip(before.read(row, all.clone())).for_each(|(x, before)| *x += before);
+        step.standardise(stream, &mut standard);
+        for ((out, x), (weight, bias)) in normed.iter_mut().zip(&standard).zip(weight.iter().zip(bias)) {
+            *out = T::narrow(x.mul_add(*weight, *bias));
+        }
+    }
+}
+
+/// With x̂ the standardised row and g the gradient there, that at the row is scale · (g − mean(g) − x̂ · mean(g x̂)).
+/// `later` is what reaches the stream past this norm.
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512vl+avx512dq", "x86_64+avx2+fma"))]
+fn backward<T: Number>(
+    step: &Step,
+    later: Option<&Rows<f32>>,
+    at_normed: &Rows<T>,
+    out: &(Rows<f32>, Rows<T>),
+    rows: Range<usize>,
+) {
+    let weight = &step.affine.weight;
+    let (all, mut standard, mut g) = (0..weight.len(), vec![0.0; weight.len()], vec![0.0; weight.len()]);
+    for row in rows {
+        let scale = step.standardise(step.stream.read(row, all.clone()), &mut standard);
+        for ((g, at_normed), weight) in g.iter_mut().zip(at_normed.read(row, all.clone())).zip(weight) {
+            *g = at_normed.widen() * weight;
+        }
+        let (mean, along) = (sum(&g, &g, |g, _| g) / g.len() as f32, sum(&g, &standard, |g, x| g * x) / g.len() as f32);
+        g.iter_mut().zip(&standard).for_each(|(g, x)| *g = scale * (*g - mean - x * along));
+        if let Some(later) = later {
+            g.iter_mut().zip(later.read(row, all.clone())).for_each(|(g, later)| *g += later);
+        }
+        // SAFETY: this row is one thread's alone.
+        let (at_stream, at_update) = unsafe { (out.0.write(row, all.clone()), out.1.write(row, all.clone())) };
+        at_stream.copy_from_slice(&g);
+        step.drop_out(row, &mut g);
+        convert(at_update, &g);
+    }
+}

@@ -1,0 +1,23 @@
+//! Frozen language models on libtorch, and everything that is done to a prefix.
+//!
+//! There is one forward pass, [`gpt2::Gpt2::forward`]. It takes a [`pack::Pack`]: sequences laid end to end, each
+//! naming the keys and values that it attends to first. Scoring, training, collection, robust tuning and trigger
+//! gradients differ only in what they put in the pack, how deep they go, and what they differentiate.
+
+mod adam;
+pub mod classifier;
+pub mod dropout;
+pub mod gpt2;
+mod kernels;
+pub mod manifold;
+pub mod pack;
+pub mod prefix;
+pub mod robust;
+pub mod runtime;
+pub mod training;
+pub mod triggers;
+
+pub use kernels::Kernels;
+
+/// Hears the share of a job that is done. An error stops the job.
+pub type Progress<'a> = &'a dyn Fn(f64) -> anyhow::Result<()>;

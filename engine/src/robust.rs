@@ -1,0 +1,150 @@
+//! The robust prefix (Yang & Liu, 2022). For each test batch, an offset ψ to the prefix P is tuned from zero to bring
+//! the batch's activations back to the canonical manifold, and the batch is classified with P + ψ.
+
+use crate::Progress;
+use crate::adam::{Step, Trained};
+use crate::classifier::{Classifier, probabilities};
+use crate::gpt2::{Gpt2, Pass};
+use crate::manifold::Manifold;
+use crate::pack::{Pack, Sequence, Sharing, in_given_order};
+use crate::prefix::Prefix;
+use crate::runtime::{gradient, upload};
+use anyhow::{Context, Result};
+use itertools::Itertools;
+use prefixlab_experiment::methods::{Centre, Tuning};
+use tch::{Kind, Tensor};
+
+const ADAM_EPSILON: f64 = 1e-8;
+
+/// The token ids of each row.
+pub type Batch<'a> = Vec<&'a [u32]>;
+
+pub struct RobustPrefix<'a> {
+    classifier: &'a Classifier<'a>,
+    prefix: &'a Prefix,
+    tuning: Tuning,
+    lr: f64,
+    /// For each block, I − Q, where Q = V Vᵀ projects onto the manifold.
+    off_manifold: Vec<Tensor>,
+    /// For each block, the mean training activation, if that is what batches are centred on.
+    training_means: Option<Vec<Tensor>>,
+}
+
+/// What tuning made of some batches.
+pub struct Tuned {
+    /// P + ψ of each batch, one after another.
+    pub contexts: Tensor,
+    /// The loss before each step, summed over the batches.
+    pub losses: Vec<Tensor>,
+}
+
+/// The loss reads only the first blocks, so the pass stops there.
+pub fn tuning_pass(model: &Gpt2, manifold: &Manifold) -> Pass<'static> {
+    Pass { depth: manifold.0.len(), ..model.whole() }
+}
+
+impl<'a> RobustPrefix<'a> {
+    pub fn new(
+        classifier: &'a Classifier,
+        prefix: &'a Prefix,
+        manifold: &Manifold,
+        tuning: Tuning,
+        lr: f64,
+    ) -> Result<Self> {
+        let identity =
+            Tensor::eye(classifier.model.config.width as i64, (Kind::Float, classifier.model.runtime.device));
+        let off_manifold = manifold.0.iter().map(|block| &identity - block.basis.matmul(&block.basis.tr())).collect();
+        let means = manifold.0.iter().map(|block| block.mean.as_ref().map(Tensor::shallow_clone));
+        let means = (tuning.centre == Centre::Training)
+            .then(|| means.collect::<Option<_>>().context("the manifold has no means"));
+        Ok(RobustPrefix { classifier, prefix, tuning, lr, off_manifold, training_means: means.transpose()? })
+    }
+
+    /// The class probabilities of every row, batch after batch. Batches that fit one pack tune side by side, each with
+    /// a ψ of its own.
+    pub fn classify(&self, batches: &[Batch], progress: Progress) -> Result<Vec<Vec<f32>>> {
+        let (mut all, mut done) = (Vec::new(), 0);
+        while done < batches.len() {
+            let mut tokens = 0;
+            let fitting = batches[done..].iter().take_while(|batch| {
+                tokens += batch.iter().map(|row| row.len()).sum::<usize>();
+                tokens <= self.classifier.model.runtime.pack_tokens
+            });
+            let group = &batches[done..][..fitting.count().max(1)];
+            let within = |share: f64| progress((done as f64 + share * group.len() as f64) / batches.len() as f64);
+            let tuned = self.tune(group, &|share| within(share / 2.0))?;
+            let logits =
+                self.classifier.logits(&tuned.contexts, &self.sequences(group), &|share| within(0.5 + share / 2.0))?;
+            all.extend(probabilities(&logits)?);
+            done += group.len();
+        }
+        Ok(all)
+    }
+
+    pub fn tune(&self, batches: &[Batch], progress: Progress) -> Result<Tuned> {
+        let model = self.classifier.model;
+        let pass = Pass { depth: self.off_manifold.len(), ..model.whole() };
+        let sequences = self.sequences(batches);
+        let packs = Pack::all(&sequences, Sharing::Starts, model.runtime).collect_vec();
+        let starts = packs.iter().map(|pack| model.start(pack, pass)).collect_vec();
+        let laid = packs.iter().flat_map(|pack| pack.spans.iter().map(|span| span.sequence)).collect_vec();
+        let means = BatchMeans::new(batches, model.runtime.device);
+
+        let contexts = self.prefix.keys_values.repeat([batches.len() as i64, 1, 1]);
+        let mut tuned_layers = contexts.narrow(1, 0, pass.depth as i64);
+        let psi = Trained::new(tuned_layers.contiguous().zeros_like());
+        let mut losses = Vec::new();
+        for number in 1..=self.tuning.steps.0 {
+            let moved = &tuned_layers + &psi.value;
+            let outputs =
+                packs.iter().zip(&starts).map(|(pack, start)| model.resume(pack, start, &moved, pass)).collect_vec();
+            let terms = (0..pass.depth).map(|block| {
+                let parts = outputs.iter().map(|output| output.states[block].shallow_clone()).collect_vec();
+                self.loss(block, &in_given_order(&parts, laid.iter().copied()), &means)
+            });
+            let loss: Tensor = terms.sum();
+            psi.step(&gradient(&loss, &psi.value), Step { number, lr: self.lr, epsilon: ADAM_EPSILON });
+            losses.push(loss.detach());
+            progress(number as f64 / self.tuning.steps.0 as f64)?;
+        }
+        tuned_layers += psi.value.detach();
+        Ok(Tuned { contexts, losses })
+    }
+
+    /// One block's term: mean((C − C Q)²) for each batch, where C is its centred activations `h`. The loss is near
+    /// 1e-5, so against Adam's ε it matters that this is a mean.
+    fn loss(&self, block: usize, h: &Tensor, means: &BatchMeans) -> Tensor {
+        let centred = match &self.training_means {
+            Some(training_means) => h - &training_means[block],
+            None => h - means.to_rows.matmul(&means.of_rows.matmul(h)),
+        };
+        let squares = centred.matmul(&self.off_manifold[block]).square().mean_dim(1, true, Kind::Float);
+        means.of_rows.matmul(&squares).sum(Kind::Float)
+    }
+
+    fn sequences<'b>(&self, batches: &[Batch<'b>]) -> Vec<Sequence<'b>> {
+        let length = self.prefix.length();
+        let rows =
+            batches.iter().enumerate().flat_map(|(index, batch)| batch.iter().map(move |&tokens| (index, tokens)));
+        rows.map(|(index, tokens)| Sequence { tokens, context: index * length..(index + 1) * length, reads: 1 })
+            .collect()
+    }
+}
+
+/// Matrices that take each batch's mean, and hand it back to its rows.
+struct BatchMeans {
+    /// `[batches, rows]`
+    of_rows: Tensor,
+    /// `[rows, batches]`. It is zero for a row that is alone, which centring would erase.
+    to_rows: Tensor,
+}
+
+impl BatchMeans {
+    fn new(batches: &[Batch], device: tch::Device) -> BatchMeans {
+        let owners =
+            batches.iter().enumerate().flat_map(|(index, batch)| std::iter::repeat_n(index as i64, batch.len()));
+        let membership = upload(&owners.collect_vec(), device).one_hot(batches.len() as i64).to_kind(Kind::Float);
+        let sizes = membership.sum_dim_intlist(0, true, Kind::Float);
+        BatchMeans { of_rows: (&membership / &sizes).tr(), to_rows: membership * sizes.gt(1.0) }
+    }
+}

@@ -1,0 +1,226 @@
+//! Prefix-tuning (Li & Liang, 2021), standard or adversarial, of one prefix or of several in the same passes.
+//!
+//! The order of the rows, the dropout and the perturbations follow from a prefix's seed and the step's number. So a
+//! prefix trains the same alone, in company, or resumed from a checkpoint.
+
+mod checkpoint;
+pub mod objective;
+mod parameters;
+pub mod pgd;
+
+use crate::Progress;
+use crate::adam::Step;
+use crate::classifier::{Classifier, Labelled, loss_and_accuracy};
+use crate::prefix::Prefix;
+use anyhow::{Result, ensure};
+use itertools::Itertools;
+use objective::{Draw, Objective};
+use parameters::Trainable;
+use prefixlab_experiment::job::Member;
+use prefixlab_experiment::methods::{Keep, Loss, Training};
+use prefixlab_experiment::random::stream;
+use prefixlab_experiment::report::{Look, TrainingRecord};
+use rand::{RngExt, seq::SliceRandom};
+use std::time::Instant;
+use tch::{Kind, Tensor};
+
+/// A prefix to train, with the rows as it reads them. Without dev rows its steps are only timed.
+pub struct Trainee<'a> {
+    pub member: &'a Member,
+    pub train: &'a [Labelled],
+    pub dev: &'a [Labelled],
+}
+
+/// One prefix in training.
+struct Learner<'a> {
+    trainee: Trainee<'a>,
+    trainable: Trainable,
+    /// The epoch whose order of rows this is.
+    order: Option<(usize, Vec<usize>)>,
+    /// The sum of the losses since the last look. It stays on the device, which no step then waits for.
+    recent_loss: Tensor,
+    kept: Tensor,
+    history: History,
+}
+
+#[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
+struct History {
+    steps: usize,
+    seconds: f64,
+    curve: Vec<Look>,
+    kept: Option<Look>,
+}
+
+pub struct Trainer<'a> {
+    classifier: &'a Classifier<'a>,
+    learners: Vec<Learner<'a>>,
+}
+
+impl<'a> Trainer<'a> {
+    /// Every trainee must pack with the others, by [`Training::packs_with`], and have training rows.
+    pub fn new(classifier: &'a Classifier, trainees: Vec<Trainee<'a>>) -> Trainer<'a> {
+        let model = classifier.model;
+        model.prepare(model.whole(), true);
+        let learners = trainees.into_iter().map(|trainee| {
+            let Member { seed, training } = trainee.member;
+            if training.loss == Loss::Vocabulary {
+                model.head().prepare_backward();
+            }
+            if training.dropout {
+                model.dropout_tables();
+            }
+            let trainable = Trainable::new(model, training, *seed);
+            let recent_loss = Tensor::zeros([], (Kind::Float, model.runtime.device));
+            let kept = trainable.prefix().detach().copy();
+            Learner { trainee, trainable, order: None, recent_loss, kept, history: History::default() }
+        });
+        Trainer { classifier, learners: learners.collect() }
+    }
+
+    pub fn is_finished(&self) -> bool {
+        !self.learners.iter().any(Learner::has_steps_left)
+    }
+
+    /// Takes steps until a prefix is due a look at the dev rows, and takes it, or until `pause` says so.
+    /// Only the steps are timed.
+    pub fn advance(&mut self, pause: &dyn Fn() -> bool, progress: Progress) -> Result<()> {
+        let classifier = self.classifier;
+        let total = self.learners.iter().map(Learner::total_steps).max().unwrap_or(0);
+        let mut active = self.learners.iter_mut().filter(|learner| learner.has_steps_left()).collect_vec();
+        let report = |steps: usize| progress(steps as f64 / total as f64);
+
+        classifier.model.runtime.synchronize();
+        let started = Instant::now();
+        while let Some(done) = active.first().map(|learner| learner.history.steps) {
+            step(classifier, &mut active, &|| report(done))?;
+            if active.iter().any(|learner| learner.is_due_a_look()) || pause() {
+                break;
+            }
+        }
+        classifier.model.runtime.synchronize();
+        let seconds = started.elapsed().as_secs_f64();
+
+        for learner in active {
+            learner.history.seconds += seconds;
+            if learner.is_due_a_look() && !learner.trainee.dev.is_empty() {
+                let done = learner.history.steps;
+                learner.look(classifier, &|_| report(done))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The prefix that each trainee keeps, and how its training went.
+    pub fn results(&self) -> Vec<(Prefix, TrainingRecord)> {
+        let result = |learner: &Learner| {
+            let record = TrainingRecord {
+                steps: learner.history.steps,
+                steps_per_epoch: learner.training().steps_per_epoch(learner.trainee.train.len()),
+                seconds: learner.history.seconds,
+                shared: self.learners.len() > 1,
+                trainable_parameters: learner.trainable.count(),
+                curve: learner.history.curve.clone(),
+                dev_accuracy: learner.history.kept.map(|look| look.dev_accuracy),
+                prefix: None,
+            };
+            (Prefix { keys_values: learner.kept.shallow_clone(), answer: learner.training().answer }, record)
+        };
+        self.learners.iter().map(result).collect()
+    }
+}
+
+/// One step of every learner, with all their batches in the same packs.
+fn step(classifier: &Classifier, learners: &mut [&mut Learner], go_on: &dyn Fn() -> Result<()>) -> Result<()> {
+    let prefixes = learners.iter().map(|learner| learner.trainable.prefix()).collect_vec();
+    let (mut draws, mut contexts) = (Vec::new(), Vec::new());
+    for (prefix, learner) in learners.iter_mut().enumerate() {
+        let start = contexts.last().map_or(0, |before: &std::ops::Range<usize>| before.end);
+        let context = start..start + learner.training().length;
+        let batch = learner.next_batch();
+        let mut random = stream(learner.trainee.member.seed, "step", &[learner.history.steps as u64]);
+        let weight = (batch.len() as f32).recip();
+        draws.extend(batch.into_iter().map(|row| Draw {
+            row,
+            prefix,
+            context: context.clone(),
+            weight,
+            seed: random.random(),
+        }));
+        contexts.push(context);
+    }
+    let objective = Objective { classifier, training: learners[0].training(), draws: &draws };
+    let (losses, gradient) = objective.losses_and_gradient(&Tensor::cat(&prefixes, 0), go_on)?;
+
+    for (index, (learner, context)) in learners.iter_mut().zip(contexts).enumerate() {
+        let training = learner.training();
+        let lr = training.lr * schedule(learner.history.steps, learner.total_steps(), training.warmup);
+        learner.history.steps += 1;
+        let step = Step { number: learner.history.steps, lr, epsilon: training.epsilon };
+        let own = gradient.narrow(0, context.start as i64, context.len() as i64);
+        learner.trainable.step(&prefixes[index], &own, training.clip, step);
+        learner.recent_loss += losses.get(index as i64);
+    }
+    Ok(())
+}
+
+/// The factor on the step size after `done` steps: a linear rise, then a linear fall towards zero.
+fn schedule(done: usize, total: usize, warmup: f64) -> f64 {
+    let rising = (warmup * total as f64).ceil() as usize;
+    if done < rising { (done + 1) as f64 / rising as f64 } else { (total - done) as f64 / (total - rising) as f64 }
+}
+
+impl<'a> Learner<'a> {
+    fn training(&self) -> &'a Training {
+        &self.trainee.member.training
+    }
+
+    fn total_steps(&self) -> usize {
+        self.training().steps(self.trainee.train.len())
+    }
+
+    fn has_steps_left(&self) -> bool {
+        self.history.steps < self.total_steps()
+    }
+
+    fn is_due_a_look(&self) -> bool {
+        self.history.steps.is_multiple_of(self.training().eval_every) || !self.has_steps_left()
+    }
+
+    fn next_batch(&mut self) -> Vec<&'a Labelled> {
+        let (rows, batch, seed) = (self.trainee.train, self.training().batch, self.trainee.member.seed);
+        let per_epoch = self.training().steps_per_epoch(rows.len());
+        let (epoch, within) = (self.history.steps / per_epoch, self.history.steps % per_epoch);
+        self.order.take_if(|(of_epoch, _)| *of_epoch != epoch);
+        let (_, order) = self.order.get_or_insert_with(|| {
+            let mut order = (0..rows.len()).collect_vec();
+            order.shuffle(&mut stream(seed, "order", &[epoch as u64]));
+            (epoch, order)
+        });
+        order.iter().skip(within * batch).take(batch).map(|&index| &rows[index]).collect()
+    }
+
+    fn look(&mut self, classifier: &Classifier, progress: Progress) -> Result<()> {
+        let (step, dev, training) = (self.history.steps, self.trainee.dev, self.training());
+        let prefix = Prefix { keys_values: self.trainable.prefix().detach().copy(), answer: training.answer };
+        let sequences = prefix.sequences(dev.iter().map(|row| &row.input.ids[..]));
+        let logits = classifier.logits(&prefix.keys_values, &sequences, progress)?;
+        let (dev_loss, dev_accuracy) = loss_and_accuracy(&logits, &classifier.classes(dev.iter().map(|row| row.label)));
+
+        let since = step - self.history.curve.last().map_or(0, |look| look.step);
+        let train_loss = self.recent_loss.double_value(&[]) / since as f64;
+        let _ = self.recent_loss.zero_();
+        ensure!(
+            train_loss.is_finite() && dev_loss.is_finite(),
+            "the training diverged by step {step} (seed {}, lr {}); lower `lr`",
+            self.trainee.member.seed,
+            training.lr
+        );
+        let look = Look { step, train_loss, dev_loss, dev_accuracy, seconds: self.history.seconds };
+        let merit = |look: Look| (look.dev_accuracy, -look.dev_loss);
+        if training.keep == Keep::Last || self.history.kept.is_none_or(|kept| merit(look) > merit(kept)) {
+            (self.kept, self.history.kept) = (prefix.keys_values, Some(look));
+        }
+        self.history.curve.push(look);
+        Ok(())
+    }
+}

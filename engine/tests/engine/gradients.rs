@@ -1,0 +1,176 @@
+use super::training::settings;
+use super::*;
+use prefixlab_engine::classifier::{Classifier, cross_entropy};
+use prefixlab_engine::gpt2::Pass;
+use prefixlab_engine::pack::{Pack, Queries, Sharing};
+use prefixlab_engine::runtime::gradient;
+use prefixlab_engine::training::objective::{Draw, Objective};
+use prefixlab_engine::training::pgd::perturbation;
+use prefixlab_engine::triggers;
+use prefixlab_experiment::methods::{Ball, Loss, Pgd, Training};
+
+const PGD: Pgd = Pgd { pgd_steps: 10, pgd_step_size: 0.25, radius: 1.0, ball: Ball::Word };
+
+/// Compares `gradient` with central differences of `loss`, along itself and along random directions.
+#[track_caller]
+fn assert_is_gradient(gradient: &Tensor, at: &Tensor, loss: impl Fn(&Tensor) -> f64) {
+    const STEP: f64 = 0.005;
+    let steepest = gradient.norm().double_value(&[]);
+    assert!(steepest > 1e-3);
+    let random = (0..4).map(|seed| Tensor::from_slice(&noise(at.numel(), 100 + seed)).view_as(at));
+    for direction in random.chain([gradient.copy()]) {
+        let direction = &direction / direction.norm();
+        let measured = (loss(&(at + &direction * STEP)) - loss(&(at - &direction * STEP))) / (2.0 * STEP);
+        let claimed = (gradient * direction).sum(Kind::Double).double_value(&[]);
+        assert!(
+            (measured - claimed).abs() < 2e-3 * steepest,
+            "measured {measured}, claimed {claimed}, steepest {steepest}"
+        );
+    }
+}
+
+fn loss_and_gradient(world: &World, training: &Training, rows: &[Labelled], contexts: &Tensor) -> (f64, Tensor) {
+    let classifier = Classifier::new(&world.model, &world.encoder().labels);
+    let weight = (rows.len() as f32).recip();
+    let draw = |(row, seed)| Draw { row, prefix: 0, context: 0..contexts.size()[0] as usize, weight, seed };
+    let draws: Vec<_> = rows.iter().zip((0..).step_by(100)).map(draw).collect();
+    let (losses, gradient) = Objective { classifier: &classifier, training, draws: &draws }
+        .losses_and_gradient(contexts, &|| Ok(()))
+        .unwrap();
+    (losses.double_value(&[0]), gradient)
+}
+
+/// Short rows that share their starts, and one longer than a tile of queries.
+fn mixed_rows(world: &World) -> Vec<Labelled> {
+    let long =
+        Labelled { input: world.encoder().encode(&"the story was lovely ".repeat(9), &[], &[]).unwrap(), label: 0 };
+    world.rows(12, 4).into_iter().chain([long]).collect()
+}
+
+#[test]
+fn the_prefix_gradient_matches_finite_differences() {
+    for (kernels, loss, dropout) in itertools::iproduct!(BOTH_KERNELS, [Loss::Labels, Loss::Vocabulary], [false, true])
+    {
+        let world = World::tiny(kernels, Precision::F32);
+        let (training, rows, prefix) =
+            (Training { loss, dropout, ..settings() }, mixed_rows(&world), world.random_prefix(3, 1).keys_values);
+        let gradient = loss_and_gradient(&world, &training, &rows, &prefix).1;
+        assert_is_gradient(&gradient, &prefix, |prefix| loss_and_gradient(&world, &training, &rows, prefix).0);
+    }
+}
+
+#[test]
+fn both_kernels_and_both_precisions_agree() {
+    for dropout in [false, true] {
+        let run = |kernels, precision| {
+            let world = World::tiny(kernels, precision);
+            loss_and_gradient(
+                &world,
+                &Training { dropout, ..settings() },
+                &mixed_rows(&world),
+                &world.random_prefix(3, 1).keys_values,
+            )
+        };
+        let expected = run(Kernels::Plain, Precision::F32);
+        for (kernels, precision, tolerance) in [
+            (Kernels::Cpu, Precision::F32, 1e-5),
+            (Kernels::Cpu, Precision::Bf16, 5e-2),
+            (Kernels::Plain, Precision::Bf16, 5e-2),
+        ] {
+            let found = run(kernels, precision);
+            assert!((found.0 / expected.0 - 1.0).abs() < tolerance);
+            assert_close(&found.1, &expected.1, tolerance);
+        }
+    }
+}
+
+#[test]
+fn dropout_changes_the_loss() {
+    let world = World::tiny(Kernels::Cpu, Precision::F32);
+    let loss = |dropout| {
+        loss_and_gradient(
+            &world,
+            &Training { dropout, ..settings() },
+            &world.rows(4, 1),
+            &world.random_prefix(3, 1).keys_values,
+        )
+        .0
+    };
+    assert!((loss(true) / loss(false) - 1.0).abs() > 1e-2);
+}
+
+/// One pack of rows that share nothing, and its loss under offsets to the embeddings.
+fn with_offset_loss(world: &World, rows: &[Labelled], test: impl FnOnce(&Pack, &dyn Fn(&Tensor) -> Tensor, Tensor)) {
+    let (model, prefix) = (&world.model, world.random_prefix(3, 1));
+    let classifier = Classifier::new(model, &world.encoder().labels);
+    let runtime = Runtime { pack_tokens: 4096, ..model.runtime };
+    let pack = Pack::all(&prefix.sequences(ids(rows)), Sharing::Nothing, runtime).next().unwrap();
+    let gold = classifier.classes(rows.iter().map(|row| row.label));
+    let loss = |offsets: &Tensor| {
+        let output = model.forward(&pack, &prefix.keys_values, Pass { offsets: Some(offsets), ..model.whole() });
+        cross_entropy(&classifier.logits_at(output.last()), &gold).mean(Kind::Float)
+    };
+    let zeros = Tensor::zeros([pack.rows(Queries::All) as i64, model.config.width as i64], tch::kind::FLOAT_CPU);
+    test(&pack, &loss, zeros.set_requires_grad(true));
+}
+
+#[test]
+fn the_embedding_gradient_matches_finite_differences() {
+    for kernels in BOTH_KERNELS {
+        let world = World::tiny(kernels, Precision::F32);
+        with_offset_loss(&world, &mixed_rows(&world), |_, loss, zeros| {
+            assert_is_gradient(&gradient(&loss(&zeros), &zeros), &zeros, |offsets| loss(offsets).double_value(&[]));
+        });
+    }
+}
+
+#[test]
+fn a_shared_trigger_collects_the_gradient_of_every_row() {
+    let world = World::tiny(Kernels::Cpu, Precision::F32);
+    let triggered = |(text, label): (String, usize)| Labelled {
+        input: world.encoder().encode(&text, &[], &[70, 80, 90]).unwrap(),
+        label,
+    };
+    let rows: Vec<_> = tiny::reviews(20, 5).into_iter().map(triggered).collect();
+    let classifier = Classifier::new(&world.model, &world.encoder().labels);
+    let shared = triggers::embedding_gradient(&classifier, &world.random_prefix(3, 1), &rows, 3);
+    with_offset_loss(&world, &rows, |pack, loss, zeros| {
+        let all = gradient(&loss(&zeros), &zeros);
+        assert_close(&shared, &pack.spans.iter().map(|span| all.narrow(0, span.own.start as i64, 3)).sum(), 1e-5);
+    });
+}
+
+#[test]
+fn pgd_stays_in_its_ball_and_on_the_text_and_raises_the_loss() {
+    let world = World::tiny(Kernels::Cpu, Precision::F32);
+    let rows = world.rows(6, 6);
+    for ball in [Ball::Word, Ball::Sentence] {
+        with_offset_loss(&world, &rows, |pack, loss, zeros| {
+            let row = |sequence: usize| (sequence as u64, &rows[sequence].input.is_text[..]);
+            let eta = perturbation(Pgd { ball, ..PGD }, pack, world.model.config.width, row, |eta, _| loss(eta));
+            for (span, row) in pack.spans.iter().zip(&rows) {
+                let norms: Vec<f64> =
+                    span.own.clone().map(|token| eta.get(token as i64).norm().double_value(&[])).collect();
+                assert_eq!(norms.iter().map(|&norm| norm > 0.0).collect::<Vec<_>>(), row.input.is_text);
+                let size = match ball {
+                    Ball::Word => norms.iter().copied().fold(0.0, f64::max),
+                    Ball::Sentence => norms.iter().map(|norm| norm * norm).sum::<f64>().sqrt(),
+                };
+                assert!((size - PGD.radius).abs() < 1e-4, "{ball:?}: {size}");
+            }
+            let (clean, attacked) = (loss(&zeros).double_value(&[]), loss(&eta).double_value(&[]));
+            assert!(attacked > 1.2 * clean, "{ball:?}: from {clean} to {attacked}");
+        });
+    }
+}
+
+#[test]
+fn a_radius_of_zero_gives_the_standard_gradient_once() {
+    let world = World::tiny(Kernels::Cpu, Precision::F32);
+    let run = |adversary| {
+        let training = Training { adversary, dropout: true, ..settings() };
+        loss_and_gradient(&world, &training, &world.rows(8, 7), &world.random_prefix(3, 1).keys_values)
+    };
+    assert_close(&run(Some(Pgd { radius: 0.0, ..PGD })).1, &run(None).1, 1e-5);
+    assert!(run(Some(PGD)).0 > 1.2 * run(None).0);
+}

@@ -1,0 +1,92 @@
+//! The engine on a tiny generated model, and against the paper's released prefix.
+
+mod forward;
+mod gradients;
+mod published;
+mod robust;
+mod training;
+
+use prefixlab_devices::Precision;
+use prefixlab_engine::classifier::Labelled;
+use prefixlab_engine::{Kernels, gpt2::Gpt2, prefix::Prefix, runtime::Runtime};
+use prefixlab_experiment::methods::{Answer, Task};
+use prefixlab_experiment::random::stream;
+use prefixlab_models::tiny::{self, Tiny};
+use prefixlab_models::{Checkpoint, Config, Encoder, PrefixFile, Tokenizer};
+use rand::RngExt;
+use std::path::Path;
+use tch::{Kind, Tensor};
+
+const BOTH_KERNELS: [Kernels; 2] = [Kernels::Cpu, Kernels::Plain];
+
+struct World {
+    model: Gpt2,
+    tokenizer: Tokenizer,
+    task: Task,
+}
+
+impl World {
+    fn tiny(kernels: Kernels, precision: Precision) -> World {
+        World::of(Tiny::default(), kernels, precision)
+    }
+
+    fn of(tiny: Tiny, kernels: Kernels, precision: Precision) -> World {
+        let folder = tempfile::tempdir().unwrap();
+        tiny.write(folder.path()).unwrap();
+        let [config, tokenizer, weights] =
+            ["config.json", "tokenizer.json", "model.safetensors"].map(|file| folder.path().join(file));
+        // Small packs, so that every test crosses their borders.
+        let runtime = Runtime { kernels, pack_tokens: 96, ..Runtime::cpu() };
+        World::load([&config, &tokenizer, &weights], tiny::TEMPLATE, precision, runtime)
+    }
+
+    fn load([config, tokenizer, weights]: [&Path; 3], template: &str, precision: Precision, runtime: Runtime) -> World {
+        let config = Config::read(config).unwrap();
+        let (tokenizer, checkpoint) =
+            (Tokenizer::read(tokenizer, &config).unwrap(), Checkpoint::open(weights, &config).unwrap());
+        let task =
+            Task { template: template.to_string().try_into().unwrap(), labels: tiny::LABELS.map(String::from).into() };
+        World { model: Gpt2::load(config, checkpoint, precision, runtime), tokenizer, task }
+    }
+
+    fn encoder(&self) -> Encoder<'_> {
+        Encoder::new(&self.tokenizer, &self.task, 10, Answer::Marker).unwrap()
+    }
+
+    fn rows(&self, count: usize, seed: u64) -> Vec<Labelled> {
+        let row =
+            |(text, label): (String, usize)| Labelled { input: self.encoder().encode(&text, &[], &[]).unwrap(), label };
+        tiny::reviews(count, seed).into_iter().map(row).collect()
+    }
+
+    fn random_prefix(&self, length: usize, seed: u64) -> Prefix {
+        let values = noise(length * self.model.config.prefix_width(), seed);
+        Prefix::new(&PrefixFile { length, values, answer: Answer::Marker }, &self.model)
+    }
+}
+
+fn noise(count: usize, seed: u64) -> Vec<f32> {
+    let mut random = stream(seed, "test", &[]);
+    (0..count).map(|_| random.random_range(-1.0..1.0)).collect()
+}
+
+fn ids(rows: &[Labelled]) -> Vec<&[u32]> {
+    rows.iter().map(|row| &row.input.ids[..]).collect()
+}
+
+fn quiet(_: f64) -> anyhow::Result<()> {
+    Ok(())
+}
+
+/// The largest difference, as a share of the largest expected value.
+fn relative_error(found: &Tensor, expected: &Tensor) -> f64 {
+    assert_eq!(found.size(), expected.size());
+    let largest = |x: Tensor| x.abs().max().double_value(&[]);
+    largest(found.to_kind(Kind::Double) - expected) / largest(expected.to_kind(Kind::Double))
+}
+
+#[track_caller]
+fn assert_close(found: &Tensor, expected: &Tensor, tolerance: f64) {
+    let error = relative_error(found, expected);
+    assert!(error <= tolerance, "relative error {error} exceeds {tolerance}");
+}

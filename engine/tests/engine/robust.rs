@@ -1,0 +1,95 @@
+use super::*;
+use prefixlab_engine::classifier::Classifier;
+use prefixlab_engine::manifold::{Manifold, collect};
+use prefixlab_engine::pack::{Pack, Sharing};
+use prefixlab_engine::robust::{Batch, RobustPrefix};
+use prefixlab_experiment::digest::Digest;
+use prefixlab_experiment::methods::{Centre, Collection, Tuning};
+use prefixlab_experiment::values::{Count, Share};
+
+const COLLECTION: Collection = Collection { blocks: Count(2), share: Share(0.8) };
+
+fn manifold(world: &World, prefix: &Prefix) -> (Manifold, usize) {
+    let classifier = Classifier::new(&world.model, &world.encoder().labels);
+    collect(&classifier, prefix, &world.rows(200, 1), COLLECTION, &quiet).unwrap()
+}
+
+fn with_defence<T>(world: &World, centre: Centre, lr: f64, run: impl FnOnce(&RobustPrefix) -> T) -> T {
+    let (classifier, prefix) = (Classifier::new(&world.model, &world.encoder().labels), world.random_prefix(4, 1));
+    let tuning = Tuning { steps: Count(10), batch: Count(64), centre };
+    run(&RobustPrefix::new(&classifier, &prefix, &manifold(world, &prefix).0, tuning, lr).unwrap())
+}
+
+#[test]
+fn collection_matches_a_singular_value_decomposition_of_the_correct_rows() {
+    let world = World::tiny(Kernels::Cpu, Precision::F32);
+    let (model, prefix) = (&world.model, world.random_prefix(4, 1));
+    let classifier = Classifier::new(model, &world.encoder().labels);
+    let correct = world.rows(200, 1).into_iter().filter_map(|row| {
+        let pack = Pack::all(&prefix.sequences([&row.input.ids[..]]), Sharing::Nothing, model.runtime).next().unwrap();
+        let output = model.forward(&pack, &prefix.keys_values, model.whole());
+        let predicted = classifier.logits_at(output.last()).argmax(1, false).int64_value(&[0]);
+        (predicted as usize == row.label).then(|| Tensor::cat(&output.states, 0))
+    });
+    let states = Tensor::stack(&correct.collect::<Vec<_>>(), 1).to_kind(Kind::Double); // [blocks, rows, width]
+
+    let (found, count) = manifold(&world, &prefix);
+    assert!(count as i64 == states.size()[1] && count < 200);
+    for (subspace, h) in found.0.iter().zip(states.unbind(0)) {
+        let (_, singular, v) = (&h - h.mean_dim(0, true, Kind::Double)).svd(true, true);
+        let rank = singular
+            .cumsum(0, Kind::Double)
+            .le_tensor(&(singular.sum(Kind::Double) * 0.8))
+            .sum(Kind::Int64)
+            .int64_value(&[])
+            + 1;
+        let v = v.narrow(1, 0, rank);
+        assert_eq!(subspace.basis.size(), v.size());
+        assert_close(&subspace.basis.matmul(&subspace.basis.tr()), &v.matmul(&v.tr()), 1e-3);
+    }
+}
+
+#[test]
+fn nothing_carries_over_between_batches() {
+    for kernels in BOTH_KERNELS {
+        let world = World::tiny(kernels, Precision::F32);
+        let rows = world.rows(19, 2);
+        let batches: Vec<Batch> = [&rows[..2], &rows[2..3], &rows[3..6], &rows[6..]].map(ids).into();
+        let run = |lr, batches: &[Batch]| {
+            Tensor::from_slice2(&with_defence(&world, Centre::Batch, lr, |it| it.classify(batches, &quiet).unwrap()))
+        };
+        let together = run(0.05, &batches);
+        let alone: Vec<_> = batches.chunks(1).map(|batch| run(0.05, batch)).collect();
+        assert_close(&together, &Tensor::cat(&alone, 0), 1e-3);
+
+        let reversed = run(0.05, &batches.iter().rev().cloned().collect::<Vec<_>>());
+        assert_close(&reversed, &Tensor::cat(&alone.into_iter().rev().collect::<Vec<_>>(), 0), 1e-3);
+        assert!(relative_error(&together, &run(0.0, &batches)) > 1e-2);
+    }
+}
+
+#[test]
+fn a_lone_row_is_not_centred_to_zero_and_only_the_first_layers_move() {
+    let world = World::tiny(Kernels::Cpu, Precision::F32);
+    let rows = world.rows(1, 2);
+    for centre in [Centre::Batch, Centre::Training] {
+        let tuned = with_defence(&world, centre, 0.02, |it| it.tune(&[ids(&rows)], &quiet).unwrap());
+        let (first, last) = (tuned.losses[0].double_value(&[]), tuned.losses[9].double_value(&[]));
+        assert!(0.0 < last && last < first, "{centre:?}: from {first} to {last}");
+        let moved = (tuned.contexts - world.random_prefix(4, 1).keys_values).abs().amax([0, 2], false);
+        assert!(moved.double_value(&[0]) > 0.1 && moved.double_value(&[1]) > 0.1 && moved.double_value(&[2]) == 0.0);
+    }
+}
+
+#[test]
+fn a_manifold_of_another_model_is_refused_with_expected_and_found() {
+    let world = World::tiny(Kernels::Cpu, Precision::F32);
+    let wider = World::of(Tiny { width: 64, ..Tiny::default() }, Kernels::Cpu, Precision::F32);
+    let (own, other) = (Digest::of(b"own"), Digest::of(b"other"));
+    let bytes = manifold(&world, &world.random_prefix(4, 1)).0.to_bytes(own).unwrap();
+    assert!(Manifold::parse(&bytes, &world.model, own).is_ok());
+    let refusal =
+        |world: &World, weights| format!("{:#}", Manifold::parse(&bytes, &world.model, weights).err().unwrap());
+    assert!(refusal(&wider, own).contains("expected [64, rank], found [48, "));
+    assert!(refusal(&world, other).contains(&format!("expected {other:.12}, found {own:.12}")));
+}
