@@ -4,7 +4,6 @@ use crate::wordnet::{PartOfSpeech, WordNet};
 use crate::words::is_word;
 use english_pos_tagger::Tagger;
 use prefixlab_experiment::vectors::WordVectors;
-use std::sync::LazyLock;
 
 pub trait Substitutes {
     /// The candidates for the token at `index`.
@@ -12,9 +11,19 @@ pub trait Substitutes {
 }
 
 /// WordNet's synonyms in the token's part of speech. Stop words have none.
-pub struct Synonyms;
+pub struct Synonyms {
+    wordnet: &'static WordNet,
+    tagger: Tagger,
+}
 
-static TAGGER: LazyLock<Tagger> = LazyLock::new(Tagger::new);
+impl Synonyms {
+    pub fn load() -> Synonyms {
+        let tagger = Tagger::new();
+        // The tagger reads its lexicon at its first use, which should not be timed as part of an attack.
+        tagger.tag_raw_tokens(&["word"]);
+        Synonyms { wordnet: WordNet::embedded(), tagger }
+    }
+}
 
 impl Substitutes for Synonyms {
     fn candidates(&self, tokens: &[&str], index: usize) -> Vec<String> {
@@ -22,9 +31,9 @@ impl Substitutes for Synonyms {
         if !is_word(&word) || stop_words::get("en").contains(&word.as_str()) {
             return Vec::new();
         }
-        let tagged = TAGGER.tag_raw_tokens(tokens);
+        let tagged = self.tagger.tag_raw_tokens(tokens);
         let part = tagged.get(index).and_then(|token| PartOfSpeech::from_penn_tag(token.pos.as_deref()?));
-        let synonyms = part.map(|part| WordNet::embedded().synonyms(&word, part)).unwrap_or_default();
+        let synonyms = part.map(|part| self.wordnet.synonyms(&word, part)).unwrap_or_default();
         let capital = tokens[index].starts_with(char::is_uppercase);
         let single_words = synonyms.into_iter().filter(|lemma| !lemma.contains('_'));
         single_words.map(|lemma| if capital { capitalised(lemma) } else { lemma.into() }).collect()

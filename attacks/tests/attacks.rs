@@ -38,7 +38,7 @@ fn bug<F: Fn(&str) -> f32>(texts: &[&str], p: F, max_queries: Option<usize>) -> 
         &mut victim,
         &clean,
         max_queries,
-        async |oracle| textbugger::search(oracle, &oracle.example.text, &Synonyms, 1).await,
+        async |oracle| textbugger::search(oracle, &oracle.example.text, &Synonyms::load(), 1).await,
         |_| Ok(()),
     );
     (rows.unwrap(), victim)
@@ -132,9 +132,9 @@ proptest! {
 
 #[test]
 fn synonyms_follow_part_of_speech_base_form_and_capital() {
-    assert_eq!(Synonyms.candidates(&["a", "movie"], 1), ["film", "flick", "pic", "picture"]);
-    assert_eq!(Synonyms.candidates(&["Movies", "are", "fun"], 0), ["Film", "Flick", "Movie", "Pic", "Picture"]);
-    assert!(Synonyms.candidates(&["it", "is", "just", "fine"], 2).is_empty());
+    assert_eq!(Synonyms::load().candidates(&["a", "movie"], 1), ["film", "flick", "pic", "picture"]);
+    assert_eq!(Synonyms::load().candidates(&["Movies", "are", "fun"], 0), ["Film", "Flick", "Movie", "Pic", "Picture"]);
+    assert!(Synonyms::load().candidates(&["it", "is", "just", "fine"], 2).is_empty());
     assert!(WordNet::embedded().synonyms("ran", PartOfSpeech::Verb).contains("operate"));
     assert!(WordNet::embedded().synonyms("movie", PartOfSpeech::Verb).is_empty());
 }

@@ -50,8 +50,29 @@ impl<'m> Classifier<'m> {
     }
 
     pub fn probabilities(&self, prefix: &Prefix, inputs: &[Encoded], progress: Progress) -> Result<Vec<Vec<f32>>> {
+        if inputs.is_empty() {
+            return Ok(Vec::new());
+        }
         let sequences = prefix.sequences(inputs.iter().map(|input| &input.ids[..]));
         probabilities(&self.logits(&prefix.keys_values, &sequences, progress)?)
+    }
+
+    /// The mean loss and the accuracy of each group of rows. The groups share packs.
+    pub fn judge(&self, prefix: &Prefix, groups: &[&[Labelled]], progress: Progress) -> Result<Vec<(f64, f64)>> {
+        let rows = || groups.iter().copied().flatten();
+        if groups.is_empty() {
+            return Ok(Vec::new());
+        }
+        let logits =
+            self.logits(&prefix.keys_values, &prefix.sequences(rows().map(|row| &row.input.ids[..])), progress)?;
+        let gold = self.classes(rows().map(|row| row.label));
+        let each = Tensor::stack(
+            &[cross_entropy(&logits, &gold), logits.argmax(1, false).eq_tensor(&gold).to_kind(Kind::Float)],
+            1,
+        );
+        let parts = each.split_with_sizes(groups.iter().map(|group| group.len() as i64).collect_vec(), 0);
+        let means = parts.iter().map(|part| part.mean_dim(0, false, Kind::Double)).collect_vec();
+        Ok(download(&Tensor::cat(&means, 0)).into_iter().tuples().collect())
     }
 
     /// Gold classes as a tensor on the model's device.
@@ -72,10 +93,4 @@ pub fn probabilities(logits: &Tensor) -> Result<Vec<Vec<f32>>> {
 /// Each row's loss.
 pub fn cross_entropy(logits: &Tensor, targets: &Tensor) -> Tensor {
     -logits.log_softmax(-1, Kind::Float).gather(1, &targets.unsqueeze(1), false).squeeze_dim(1)
-}
-
-/// The mean loss and the accuracy.
-pub fn loss_and_accuracy(logits: &Tensor, targets: &Tensor) -> (f64, f64) {
-    let mean = |values: Tensor| values.mean(Kind::Double).double_value(&[]);
-    (mean(cross_entropy(logits, targets)), mean(logits.argmax(1, false).eq_tensor(targets)))
 }

@@ -177,6 +177,10 @@ impl Gpt2 {
         self.wte.narrow(0, 0, self.config.vocabulary as i64)
     }
 
+    pub fn mean_embedding_norm(&self) -> f64 {
+        self.embeddings().norm_scalaropt_dim(2, [1], false).mean(Kind::Double).double_value(&[])
+    }
+
     /// The logits of the tokens whose embeddings are `head`. They are near ±100, too coarse in bf16, so this is f32.
     pub fn logits(&self, last_state: &Tensor, head: &Tensor) -> Tensor {
         self.ln_f.apply(last_state).matmul(&head.tr())

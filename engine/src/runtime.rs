@@ -124,7 +124,9 @@ pub fn from_array(array: &Array, device: Device) -> Tensor {
 
 /// The gradients of a scalar at `inputs`.
 pub fn gradients(of: &Tensor, inputs: &[&Tensor]) -> Vec<Tensor> {
-    Tensor::run_backward(&[of], inputs, false, false)
+    let gradients = Tensor::f_run_backward(&[of], inputs, false, false);
+    bridge::resume_backward_panic();
+    gradients.expect("libtorch failed in a backward pass")
 }
 
 pub fn gradient(of: &Tensor, input: &Tensor) -> Tensor {

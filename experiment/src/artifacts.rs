@@ -6,6 +6,7 @@ use std::fs;
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 use tempfile::NamedTempFile;
 
 const PARTIAL: &str = "partial";
@@ -20,10 +21,6 @@ impl Artifacts {
         Artifacts { folder: folder.into() }
     }
 
-    pub fn folder(&self) -> &Path {
-        &self.folder
-    }
-
     pub fn path(&self, digest: Digest) -> PathBuf {
         self.folder.join(digest.to_string())
     }
@@ -32,12 +29,9 @@ impl Artifacts {
         self.path(digest).exists()
     }
 
-    pub fn put(&self, bytes: &[u8]) -> Result<Digest> {
-        let digest = Digest::of(bytes);
-        let mut draft = self.draft()?;
-        draft.append(bytes)?;
-        draft.finish(digest)?;
-        Ok(digest)
+    pub fn list(&self) -> Result<Vec<Digest>> {
+        let entries = fs::read_dir(&self.folder).with_context(|| format!("cannot list {}", self.folder.display()))?;
+        Ok(entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect())
     }
 
     /// Starts a file that takes its name only when it is whole.
@@ -75,9 +69,18 @@ impl Artifacts {
         Ok(path)
     }
 
-    /// Deletes what killed writers left behind. Nobody else may be writing.
-    pub fn remove_leftovers(&self) -> Result<()> {
-        fs::remove_dir_all(self.partial_folder()?).with_context(|| self.cannot_write())
+    /// Deletes what killed writers left behind: the partial files that have not grown for `quiet`.
+    pub fn remove_leftovers(&self, quiet: Duration) -> Result<()> {
+        for entry in fs::read_dir(self.partial_folder()?)?.flatten() {
+            if entry
+                .metadata()
+                .and_then(|file| file.modified())
+                .is_ok_and(|at| at.elapsed().unwrap_or_default() >= quiet)
+            {
+                let _ = fs::remove_file(entry.path());
+            }
+        }
+        Ok(())
     }
 
     /// A damaged file is deleted, so that it counts as missing and is made again.

@@ -120,6 +120,20 @@ pub struct PlannedTraining {
     pub timers: Vec<usize>,
 }
 
+impl Needs {
+    pub fn are_met_by(&self, device: &str, memory_bytes: u64) -> bool {
+        let is_kind = |kind: &String| device.to_lowercase().contains(&kind.to_lowercase());
+        self.memory_bytes <= memory_bytes && self.device.as_ref().is_none_or(is_kind)
+    }
+}
+
+impl std::fmt::Display for Needs {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let named = self.device.iter().filter(|kind| !kind.is_empty()).map(|kind| format!(" named {kind:?}"));
+        write!(f, "a device{} with {:.1} GB", named.collect::<String>(), self.memory_bytes as f64 / 1e9)
+    }
+}
+
 impl Node {
     /// The job's identity. Names and costs are left out: they do not change what it computes.
     pub fn key(&self, precision: Precision, inputs: &Named) -> Digest {

@@ -53,16 +53,6 @@ pub struct Edit {
     pub to: String,
 }
 
-impl Status {
-    pub fn name(self) -> &'static str {
-        match self {
-            Status::Skipped => "skipped",
-            Status::Success => "success",
-            Status::Failed => "failed",
-        }
-    }
-}
-
 impl Scored {
     pub fn text(&self) -> &str {
         self.attack.as_ref().map_or(&self.example.text, |attack| &attack.text)

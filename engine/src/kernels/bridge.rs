@@ -1,8 +1,10 @@
 //! Safe wrappers for `bridge.cpp`. Like tch's own methods, they panic when libtorch throws.
 
+use std::any::Any;
+use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ops::Range;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::ptr::{null, null_mut};
 use tch::Tensor;
 use torch_sys::C_tensor;
@@ -42,6 +44,18 @@ unsafe extern "C" {
         eps: f64,
     ) -> Failure;
     fn pl_gpu_peak_bytes(index: c_int, reset: bool, bytes: *mut i64) -> Failure;
+}
+
+thread_local! {
+    /// A panic in a backward closure, kept while C++ unwinds to the caller of the backward pass.
+    static BACKWARD_PANIC: Cell<Option<Box<dyn Any + Send>>> = const { Cell::new(None) };
+}
+
+/// Carries on with the panic that made a backward pass fail, if there was one.
+pub fn resume_backward_panic() {
+    if let Some(panic) = BACKWARD_PANIC.take() {
+        resume_unwind(panic);
+    }
 }
 
 fn check(failure: Failure) {
@@ -97,6 +111,7 @@ where
                 std::mem::forget(result);
             }
         }))
+        .map_err(|panic| BACKWARD_PANIC.set(Some(panic)))
         .is_ok()
     }
     unsafe extern "C" fn release<F>(closure: *mut c_void) {

@@ -10,7 +10,7 @@ pub mod pgd;
 
 use crate::Progress;
 use crate::adam::Step;
-use crate::classifier::{Classifier, Labelled, loss_and_accuracy};
+use crate::classifier::{Classifier, Labelled};
 use crate::prefix::Prefix;
 use anyhow::{Result, ensure};
 use itertools::Itertools;
@@ -82,11 +82,12 @@ impl<'a> Trainer<'a> {
     }
 
     /// Takes steps until a prefix is due a look at the dev rows, and takes it, or until `pause` says so.
-    /// Only the steps are timed.
-    pub fn advance(&mut self, pause: &dyn Fn() -> bool, progress: Progress) -> Result<()> {
+    /// Only the steps are timed. Returns the looks, each with its trainee's index.
+    pub fn advance(&mut self, pause: &dyn Fn() -> bool, progress: Progress) -> Result<Vec<(usize, Look)>> {
         let classifier = self.classifier;
         let total = self.learners.iter().map(Learner::total_steps).max().unwrap_or(0);
-        let mut active = self.learners.iter_mut().filter(|learner| learner.has_steps_left()).collect_vec();
+        let (indices, mut active): (Vec<_>, Vec<_>) =
+            self.learners.iter_mut().enumerate().filter(|(_, it)| it.has_steps_left()).unzip();
         let report = |steps: usize| progress(steps as f64 / total as f64);
 
         classifier.model.runtime.synchronize();
@@ -100,14 +101,20 @@ impl<'a> Trainer<'a> {
         classifier.model.runtime.synchronize();
         let seconds = started.elapsed().as_secs_f64();
 
-        for learner in active {
+        let mut looks = Vec::new();
+        for (index, learner) in indices.into_iter().zip(active) {
             learner.history.seconds += seconds;
             if learner.is_due_a_look() && !learner.trainee.dev.is_empty() {
                 let done = learner.history.steps;
-                learner.look(classifier, &|_| report(done))?;
+                looks.push((index, learner.look(classifier, &|_| report(done))?));
             }
         }
-        Ok(())
+        Ok(looks)
+    }
+
+    /// The steps taken by the trainee that has taken most.
+    pub fn steps(&self) -> usize {
+        self.learners.iter().map(|learner| learner.history.steps).max().unwrap_or(0)
     }
 
     /// The prefix that each trainee keeps, and how its training went.
@@ -199,12 +206,10 @@ impl<'a> Learner<'a> {
         order.iter().skip(within * batch).take(batch).map(|&index| &rows[index]).collect()
     }
 
-    fn look(&mut self, classifier: &Classifier, progress: Progress) -> Result<()> {
+    fn look(&mut self, classifier: &Classifier, progress: Progress) -> Result<Look> {
         let (step, dev, training) = (self.history.steps, self.trainee.dev, self.training());
         let prefix = Prefix { keys_values: self.trainable.prefix().detach().copy(), answer: training.answer };
-        let sequences = prefix.sequences(dev.iter().map(|row| &row.input.ids[..]));
-        let logits = classifier.logits(&prefix.keys_values, &sequences, progress)?;
-        let (dev_loss, dev_accuracy) = loss_and_accuracy(&logits, &classifier.classes(dev.iter().map(|row| row.label)));
+        let (dev_loss, dev_accuracy) = classifier.judge(&prefix, &[dev], progress)?[0];
 
         let since = step - self.history.curve.last().map_or(0, |look| look.step);
         let train_loss = self.recent_loss.double_value(&[]) / since as f64;
@@ -221,6 +226,6 @@ impl<'a> Learner<'a> {
             (self.kept, self.history.kept) = (prefix.keys_values, Some(look));
         }
         self.history.curve.push(look);
-        Ok(())
+        Ok(look)
     }
 }

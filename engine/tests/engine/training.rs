@@ -1,5 +1,5 @@
 use super::*;
-use prefixlab_engine::classifier::{Classifier, loss_and_accuracy};
+use prefixlab_engine::classifier::Classifier;
 use prefixlab_engine::training::{Trainee, Trainer};
 use prefixlab_experiment::digest::Digest;
 use prefixlab_experiment::job::Member;
@@ -75,7 +75,8 @@ fn both_recipes_learn_the_task_and_leave_the_model_as_it_was() {
         let best = record.curve.iter().map(|look| look.dev_accuracy).fold(0.0, f64::max);
         assert!(best >= 0.8, "{record:?}");
         let gold = Tensor::arange(40, tch::kind::INT64_CPU).remainder(2);
-        assert_eq!(loss_and_accuracy(&dev_logits(&world, &prefix), &gold).1, best);
+        let correct = dev_logits(&world, &prefix).argmax(1, false).eq_tensor(&gold).sum(Kind::Double).double_value(&[]);
+        assert_eq!(correct / 40.0, best);
         assert_eq!(record.dev_accuracy, Some(best));
     }
     assert!(dev_logits(&world, &world.random_prefix(4, 1)).equal(&before));

@@ -1,0 +1,222 @@
+use crate::format::Format;
+use clap::{Args, Parser, Subcommand, value_parser};
+use prefixlab_coordinator::{lab::Lab, reader::Place, scheduler::Limits};
+use prefixlab_devices::Slot;
+use std::{path::PathBuf, time::Duration};
+
+/// Runs robust prefix-tuning experiments: training, attacks and defences, from one sweep file into SQLite.
+#[derive(Parser)]
+#[command(
+    name = "prefixlab",
+    version,
+    after_help = "Exit status: 0 done, 1 a job failed, 2 bad input, 128+N stopped by signal N."
+)]
+pub struct Arguments {
+    /// The lab folder, which holds results.db, artifacts/ and logs/
+    #[arg(long, global = true, env = "PREFIXLAB_DIR", default_value = "prefixlab-out", help_heading = "The lab")]
+    dir: PathBuf,
+    /// A coordinator's access.toml, in place of --dir on another machine
+    #[arg(long, global = true, value_name = "FILE", help_heading = "The lab")]
+    access: Option<PathBuf>,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a sweep on this machine and print its tables; run again, it does only what is missing
+    #[command(after_help = "Example: prefixlab run sweep.toml --dry-run")]
+    Run(RunOptions),
+    /// Print accuracies
+    #[command(after_help = "Example: prefixlab results small@1 --format csv")]
+    Results {
+        /// NAME, or NAME@REVISION for an earlier revision [default: every sweep]
+        sweep: Option<String>,
+        #[arg(long, value_enum, default_value_t)]
+        format: Format,
+    },
+    /// Print what each training cost
+    #[command(after_help = "Example: prefixlab cost --format markdown")]
+    Cost {
+        /// NAME, or NAME@REVISION for an earlier revision [default: every sweep]
+        sweep: Option<String>,
+        #[arg(long, value_enum, default_value_t)]
+        format: Format,
+    },
+    /// Run read-only SQL on the views results, predictions, curves, costs and timings
+    #[command(
+        after_help = "Example: prefixlab query \"SELECT clean_text, text FROM predictions WHERE status = 'success' LIMIT 5\""
+    )]
+    Query {
+        sql: String,
+        #[arg(long, value_enum, default_value_t)]
+        format: Format,
+    },
+    /// Start a lasting coordinator, and write access.toml in the lab folder
+    #[command(after_help = "Example: prefixlab serve --listen 0.0.0.0:7420")]
+    Serve(ServeOptions),
+    /// Join a coordinator with this machine's devices
+    #[command(after_help = "Example: prefixlab worker --access access.toml --device cuda:1")]
+    Worker(WorkerOptions),
+    /// Keep workers in a Slurm queue while a coordinator has work
+    #[command(after_help = "Example: prefixlab slurm --max-workers 8 -- --gres=gpu:1 --time=4:00:00")]
+    Slurm(SlurmOptions),
+    /// Hand a sweep to a lasting coordinator
+    #[command(after_help = "Example: prefixlab submit sweep.toml --wait")]
+    Submit(SubmitOptions),
+    /// Show sweeps, workers, and why each waiting job waits
+    #[command(after_help = "Example: prefixlab status --watch")]
+    Status {
+        sweep: Option<String>,
+        /// Keep it up to date until every sweep has ended
+        #[arg(long)]
+        watch: bool,
+        /// Any format but `table` gives the unfinished jobs alone
+        #[arg(long, value_enum, default_value_t)]
+        format: Format,
+    },
+    /// Print what jobs have logged
+    #[command(after_help = "Example: prefixlab logs small train: --follow")]
+    Logs {
+        sweep: Option<String>,
+        /// Any part of a job's name
+        job: Option<String>,
+        /// Keep printing until the sweep has ended
+        #[arg(long, short)]
+        follow: bool,
+    },
+    /// Stop a sweep, or one job of it and what depends on that
+    #[command(after_help = "Example: prefixlab cancel small")]
+    Cancel {
+        sweep: String,
+        /// A job's name, as `status` shows it
+        job: Option<String>,
+    },
+    /// Start a sweep's failed and cancelled jobs again
+    #[command(after_help = "Example: prefixlab retry small --wait")]
+    Retry {
+        sweep: String,
+        /// Show progress until it ends, and print the tables
+        #[arg(long)]
+        wait: bool,
+    },
+    /// Delete artifacts that no sweep needs; results are never deleted
+    #[command(after_help = "Example: prefixlab gc --earlier-revisions --dry-run")]
+    Gc {
+        /// Only say what it would free
+        #[arg(long)]
+        dry_run: bool,
+        /// Also delete the prefixes and other artifacts that only earlier revisions use
+        #[arg(long)]
+        earlier_revisions: bool,
+    },
+}
+
+#[derive(Args)]
+pub struct RunOptions {
+    pub sweep: PathBuf,
+    /// List the jobs, what is reused and an estimate of the time, and run nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Check the sweep and download its models, for a later run with no network
+    #[arg(long, conflicts_with = "dry_run")]
+    pub fetch_only: bool,
+    #[command(flatten)]
+    pub devices: DeviceOptions,
+    #[command(flatten)]
+    pub limits: LimitOptions,
+}
+
+#[derive(Args)]
+pub struct SubmitOptions {
+    pub sweep: PathBuf,
+    /// Show progress until it ends, and print the tables
+    #[arg(long)]
+    pub wait: bool,
+    /// A higher one goes first; equal ones take turns
+    #[arg(long, default_value_t = 0, allow_negative_numbers = true)]
+    pub priority: i32,
+}
+
+#[derive(Args)]
+pub struct ServeOptions {
+    /// 0.0.0.0:PORT lets other machines in [default: a port on loopback]
+    #[arg(long, value_name = "HOST:PORT")]
+    pub listen: Option<String>,
+    /// The name under which workers reach this machine [default: its host name]
+    #[arg(long, value_name = "HOST")]
+    pub advertise: Option<String>,
+    #[command(flatten)]
+    pub limits: LimitOptions,
+}
+
+#[derive(Args)]
+pub struct WorkerOptions {
+    #[command(flatten)]
+    pub devices: DeviceOptions,
+    /// Leave after this long without a job
+    #[arg(long, value_name = "SECONDS")]
+    pub idle_exit: Option<u64>,
+}
+
+#[derive(Args)]
+pub struct SlurmOptions {
+    /// The most Slurm jobs to have queued or running
+    #[arg(long, value_parser = value_parser!(u16).range(1..))]
+    pub max_workers: u16,
+    /// How long a worker waits for a job before it gives its allocation back
+    #[arg(long, value_name = "SECONDS", default_value_t = 120)]
+    pub idle_exit: u64,
+    /// How often to ask Slurm
+    #[arg(long, value_name = "SECONDS", default_value = "15", value_parser = seconds)]
+    pub poll: Duration,
+    /// Stop once every sweep has ended
+    #[arg(long)]
+    pub until_done: bool,
+    /// Options for sbatch
+    #[arg(last = true)]
+    pub sbatch: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct DeviceOptions {
+    /// `cpu` or `cuda:N`; repeat it for more workers [default: every GPU, or else the CPU]
+    #[arg(long)]
+    pub device: Vec<Slot>,
+    /// CPU threads for each worker [default: an equal share of the cores]
+    #[arg(long, value_parser = value_parser!(u16).range(1..))]
+    pub threads: Option<u16>,
+    /// Where workers keep what they download [default: ~/.cache/prefixlab]
+    #[arg(long, env = "PREFIXLAB_CACHE", value_name = "DIR")]
+    pub cache: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct LimitOptions {
+    /// How long a worker may be silent before its job goes to another
+    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
+    lease: Duration,
+    /// How many attempts at a job may fail in a row
+    #[arg(long, default_value_t = 3, value_parser = value_parser!(u32).range(1..))]
+    attempts: u32,
+    /// How often a training saves its state
+    #[arg(long, value_name = "SECONDS", default_value = "300", value_parser = seconds)]
+    checkpoint_every: Duration,
+}
+
+impl Arguments {
+    pub fn place(&self) -> Place {
+        self.access.clone().map_or_else(|| Place::Folder(Lab { folder: self.dir.clone() }), Place::Remote)
+    }
+}
+
+impl LimitOptions {
+    pub fn limits(&self) -> Limits {
+        Limits { lease: self.lease, attempts: self.attempts, checkpoint_every: self.checkpoint_every }
+    }
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|seconds| (0.1..=86400.0).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("expected seconds, from 0.1 to 86400")
+}

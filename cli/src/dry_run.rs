@@ -1,0 +1,76 @@
+//! What a run would do, and about how long it would take.
+
+use crate::fleet::Crew;
+use crate::format::{self, Format, duration};
+use crate::prepare::Prepared;
+use anyhow::Result;
+use itertools::Itertools;
+use prefixlab_coordinator::{reader::Place, store::Table};
+use prefixlab_devices::{Precision, Slot};
+use std::collections::HashMap;
+
+/// Operations per second to assume until a lab has timed the device. Only the CPU's come from a measurement.
+const CPU_THREAD_BF16: f64 = 350e9;
+const CPU_THREAD_F32: f64 = 80e9;
+const GPU: f64 = 30e12;
+/// Less work than this says more about overheads than about a device.
+const ENOUGH_SECONDS: f64 = 5.0;
+
+pub async fn print(prepared: &Prepared, place: &Place, crew: &Crew) -> Result<()> {
+    let plan = &prepared.planned.plan;
+    let measured = measured_rates(place, &crew.kind()).await?;
+    let assumed = match (crew.devices[0].slot, plan.precision.unwrap_or(crew.devices[0].precision)) {
+        (Slot::Cpu, Precision::Bf16) => CPU_THREAD_BF16 * crew.threads as f64,
+        (Slot::Cpu, Precision::F32) => CPU_THREAD_F32 * crew.threads as f64,
+        (Slot::Cuda(_), _) => GPU,
+    };
+    let rate = |kind: &str| measured.get(kind).or(measured.get("")).copied().unwrap_or(assumed);
+
+    let (mut seconds, mut ends) = (Vec::new(), Vec::<f64>::new());
+    for (node, reused) in plan.nodes.iter().zip(&prepared.reused) {
+        seconds.push(if reused.is_some() { 0.0 } else { node.cost / rate(&node.kind) });
+        ends.push(seconds[ends.len()] + node.dependencies().map(|other| ends[other]).fold(0.0, f64::max));
+    }
+    let mut table =
+        Table { columns: ["job", "shards", "reused", "estimate"].map(String::from).into(), rows: Vec::new() };
+    for (job, nodes) in &(0..plan.nodes.len()).chunk_by(|&node| &plan.nodes[node].job) {
+        let nodes = nodes.collect_vec();
+        let reused = nodes.iter().filter(|&&node| prepared.reused[node].is_some()).count();
+        let estimate =
+            if reused == nodes.len() { String::new() } else { duration(nodes.iter().map(|&node| seconds[node]).sum()) };
+        table.rows.push(vec![job.as_str().into(), nodes.len().into(), reused.into(), estimate.into()]);
+    }
+    format::print(&table, Format::Table)?;
+
+    let (reused, workers) = (prepared.reused.iter().flatten().count(), crew.devices.len());
+    let total = ends.into_iter().fold(seconds.iter().sum::<f64>() / workers as f64, f64::max);
+    let basis =
+        if measured.is_empty() { "a guess, until this lab has timed the device" } else { "by this lab's earlier jobs" };
+    format::say(&format!(
+        "\n{} jobs in {} shards: {reused} reused, {} to run.\nAbout {} on {workers} x {} ({basis}).",
+        table.rows.len(),
+        plan.nodes.len(),
+        plan.nodes.len() - reused,
+        duration(total),
+        crew.kind()
+    ))
+}
+
+/// By kind of job, and under the empty name for all kinds together.
+async fn measured_rates(place: &Place, device: &str) -> Result<HashMap<String, f64>> {
+    if matches!(place, Place::Folder(lab) if !lab.database().exists()) {
+        return Ok(HashMap::new());
+    }
+    // An attempt that resumed from a checkpoint did only part of its job.
+    let sql = "
+        WITH timed AS (
+            SELECT n.kind, n.cost, a.compute_seconds AS seconds FROM attempts a JOIN nodes n USING (revision, node)
+            WHERE a.state = 'finished' AND a.number = 1 AND a.device = ?1 AND n.cost > 0)
+        SELECT kind, total(cost), total(seconds) FROM timed GROUP BY kind UNION ALL SELECT '', total(cost), total(seconds) FROM timed";
+    let rows: Vec<(String, f64, f64)> = serde_json::from_value(place.query(sql, &[device]).await?.rows.into())?;
+    Ok(rows
+        .into_iter()
+        .filter(|row| row.2 >= ENOUGH_SECONDS)
+        .map(|(kind, cost, seconds)| (kind, cost / seconds))
+        .collect())
+}

@@ -1,0 +1,211 @@
+//! This machine's worker processes: one for each device, restarted if it dies, and never left behind.
+
+use crate::arguments::DeviceOptions;
+use crate::signals::Stop;
+use anyhow::{Context, Result, bail, ensure};
+use prefixlab_devices::{Device, Slot};
+use prefixlab_experiment::plan::{Needs, Node, Plan};
+use std::fs::File;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::{ExitStatus, Stdio};
+use std::time::{Duration, Instant};
+use tokio::{process::Command, sync::watch, task::JoinSet};
+
+/// A GPU's worker only feeds it.
+const MOST_THREADS_PER_GPU: usize = 4;
+/// The statuses of a worker that was refused or cannot use its device, and of one whose libraries do not load.
+const HOPELESS: [i32; 2] = [2, 127];
+const QUICK_DEATH: Duration = Duration::from_secs(5);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+/// More than one job can cause, so the fault must be the worker's own.
+const MOST_QUICK_DEATHS: u32 = 12;
+
+/// The workers that this machine would start.
+pub struct Crew {
+    pub devices: Vec<Device>,
+    pub threads: usize,
+    cache: PathBuf,
+}
+
+impl Crew {
+    pub fn choose(options: &DeviceOptions) -> Result<Crew> {
+        let devices = match &options.device[..] {
+            [] => Device::all(),
+            slots => slots.iter().map(|&slot| Device::at(slot)).collect::<Result<_, _>>()?,
+        };
+        let wanted = std::env::var("CUDA_VISIBLE_DEVICES").unwrap_or_default();
+        ensure!(
+            !options.device.is_empty()
+                || devices[0].slot != Slot::Cpu
+                || ["", "-1", "NoDevFiles"].contains(&wanted.trim()),
+            "CUDA_VISIBLE_DEVICES asks for `{wanted}`, but no GPU is visible; check `nvidia-smi`, or pass --device cpu"
+        );
+        // More threads than cores would slow every worker far more than in proportion.
+        let share = (std::thread::available_parallelism()?.get() / devices.len()).max(1);
+        let share =
+            if devices.iter().any(|device| device.slot == Slot::Cpu) { share } else { share.min(MOST_THREADS_PER_GPU) };
+        let cache = options.cache.clone().or_else(|| Some(std::env::home_dir()?.join(".cache/prefixlab")));
+        Ok(Crew {
+            devices,
+            threads: options.threads.map_or(share, usize::from),
+            cache: cache.context("there is no home folder; pass --cache")?,
+        })
+    }
+
+    /// Refuses a plan with a job that would wait for ever.
+    pub fn check_fits(&self, plan: &Plan) -> Result<()> {
+        let fits = |needs: &Needs| {
+            self.devices.iter().any(|device| needs.are_met_by(&device.kind(self.threads), device.memory_bytes))
+        };
+        match plan.nodes.iter().find(|node| !fits(&node.needs)) {
+            Some(Node { job, needs, .. }) => bail!(
+                "{job} needs {needs}, but this machine offers {}; change `time_on` or the model, or use `serve` with other workers",
+                self.kind()
+            ),
+            None => Ok(()),
+        }
+    }
+
+    pub fn kind(&self) -> String {
+        self.devices[0].kind(self.threads)
+    }
+}
+
+pub struct Fleet {
+    keepers: JoinSet<Result<()>>,
+    stopping: watch::Sender<bool>,
+}
+
+/// Looks after one worker.
+struct Keeper {
+    name: String,
+    program: PathBuf,
+    arguments: Vec<std::ffi::OsString>,
+    /// Without one, it writes to our standard error.
+    log: Option<PathBuf>,
+    stopping: watch::Receiver<bool>,
+}
+
+impl Fleet {
+    pub fn start(crew: &Crew, access_file: &Path, idle_exit: Option<u64>, logs: Option<&Path>) -> Result<Fleet> {
+        let program = std::env::current_exe()?.with_file_name("prefixlab-worker");
+        ensure!(
+            program.is_file(),
+            "{} is missing; it belongs beside `prefixlab`, where `make build` puts it",
+            program.display()
+        );
+        let (stopping, mut keepers) = (watch::Sender::new(false), JoinSet::new());
+        let job =
+            std::env::var("SLURM_JOB_ID").map_or(String::new(), |id| prefixlab_coordinator::slurm::name_part(&id));
+        for (index, device) in crew.devices.iter().enumerate() {
+            let name = format!(
+                "{}{job}/{}/{:06x}",
+                gethostname::gethostname().display(),
+                device.slot,
+                rand::random::<u32>() >> 8
+            );
+            let texts =
+                [format!("--name={name}"), format!("--device={}", device.slot), format!("--threads={}", crew.threads)];
+            let texts = texts.into_iter().chain(idle_exit.map(|seconds| format!("--idle-exit={seconds}")));
+            let paths = ["--access".into(), access_file.into(), "--cache".into(), crew.cache.clone().into()];
+            let log = logs.map(|logs| logs.join(format!("worker-{index}.log")));
+            let arguments = texts.map(Into::into).chain(paths).collect();
+            keepers.spawn(
+                Keeper { name, program: program.clone(), arguments, log, stopping: stopping.subscribe() }.keep(),
+            );
+        }
+        Ok(Fleet { keepers, stopping })
+    }
+
+    /// Waits until no worker is left. It is an error if any could not work at all.
+    pub async fn gone(&mut self) -> Result<()> {
+        let mut outcome = Ok(());
+        while let Some(kept) = self.keepers.join_next().await {
+            if let Err(error) = kept? {
+                if !self.keepers.is_empty() {
+                    eprintln!("{error:#}; the other workers go on");
+                }
+                outcome = Err(error);
+            }
+        }
+        outcome
+    }
+
+    /// Lets the workers save their work and hand their jobs back. Another Ctrl-C kills them.
+    pub async fn stop(mut self, stop: &mut Stop) {
+        self.stopping.send_replace(true);
+        tokio::select! {
+            _ = self.gone() => {}
+            () = stop.insisted() => {}
+        }
+        self.keepers.shutdown().await;
+    }
+}
+
+impl Keeper {
+    async fn keep(mut self) -> Result<()> {
+        let (mut crash, mut quick_deaths) = (None, 0);
+        loop {
+            let started = Instant::now();
+            let status = self.run_once(crash.as_deref()).await?;
+            if status.success() || *self.stopping.borrow() {
+                return Ok(());
+            }
+            quick_deaths = if started.elapsed() < QUICK_DEATH { quick_deaths + 1 } else { 0 };
+            let how = match status.signal() {
+                Some(libc::SIGKILL) => "was killed by signal 9, as happens when the machine runs out of memory".into(),
+                _ => format!("died with {status}"),
+            };
+            if status.code().is_some_and(|code| HOPELESS.contains(&code)) || quick_deaths > MOST_QUICK_DEATHS {
+                bail!("the worker {} cannot work ({status}){}", self.name, self.last_words());
+            }
+            eprintln!("the worker {} {how}; starting it again", self.name);
+            crash = Some(how + &self.last_words());
+            let pause = LONGEST_PAUSE.min(Duration::from_millis(10 << quick_deaths));
+            if tokio::time::timeout(pause, self.stopping.wait_for(|stopping| *stopping)).await.is_ok() {
+                return Ok(());
+            }
+        }
+    }
+
+    async fn run_once(&mut self, crash: Option<&str>) -> Result<ExitStatus> {
+        let mut command = Command::new(&self.program);
+        command
+            .args(&self.arguments)
+            .args(crash.map(|how| format!("--crash={how}")))
+            .stdin(Stdio::null())
+            .kill_on_drop(true);
+        // In a group of its own, a terminal's Ctrl-C reaches it only through us.
+        command.process_group(0);
+        if let Some(log) = &self.log {
+            let file = File::options().create(true).append(true).open(log);
+            command.stderr(file.with_context(|| format!("cannot write {}", log.display()))?);
+        }
+        let parent = std::process::id();
+        // SAFETY: both calls are safe between fork and exec.
+        unsafe {
+            command.pre_exec(move || {
+                libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
+                if libc::getppid() as u32 == parent { Ok(()) } else { Err(std::io::ErrorKind::NotFound.into()) }
+            });
+        }
+        let mut child = command.spawn().with_context(|| format!("cannot start {}", self.program.display()))?;
+        tokio::select! {
+            status = child.wait() => return Ok(status?),
+            _ = self.stopping.wait_for(|stopping| *stopping) => {}
+        }
+        if let Some(id) = child.id() {
+            // SAFETY: the child has not been reaped, so the id is still its own.
+            unsafe { libc::kill(id as i32, libc::SIGTERM) };
+        }
+        Ok(child.wait().await?)
+    }
+
+    fn last_words(&self) -> String {
+        let last_line = |log: &PathBuf| {
+            Some(format!("; {} ends: {:.500}", log.display(), std::fs::read_to_string(log).ok()?.lines().last()?))
+        };
+        self.log.as_ref().and_then(last_line).unwrap_or_default()
+    }
+}

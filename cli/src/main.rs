@@ -1,0 +1,67 @@
+//! The `prefixlab` command. Results go to standard output, and everything else to standard error.
+
+mod arguments;
+mod dry_run;
+mod fleet;
+mod format;
+mod monitor;
+mod prepare;
+mod progress;
+mod run;
+mod serve;
+mod signals;
+mod tables;
+
+use anyhow::Result;
+use arguments::{Arguments, Command};
+use clap::Parser;
+use std::process::ExitCode;
+
+/// How a command ended, if it did not end on bad input.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Ending {
+    Done,
+    JobFailed,
+    Signalled(u8),
+}
+
+const BAD_INPUT: u8 = 2;
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    match execute(Arguments::parse()).await {
+        Ok(Ending::Done) => ExitCode::SUCCESS,
+        Ok(Ending::JobFailed) => ExitCode::FAILURE,
+        Ok(Ending::Signalled(signal)) => ExitCode::from(128 + signal),
+        // A reader such as `head` has seen enough.
+        Err(error) if error.downcast_ref::<format::Unread>().is_some() => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {}", format::harmless(&prefixlab_proto::describe(&error), &['\n']));
+            ExitCode::from(BAD_INPUT)
+        }
+    }
+}
+
+async fn execute(arguments: Arguments) -> Result<Ending> {
+    let place = arguments.place();
+    match arguments.command {
+        Command::Run(options) => return run::run(&place, options).await,
+        Command::Submit(options) => return run::submit(&place, options).await,
+        Command::Retry { sweep, wait } => return run::retry(&place, sweep, wait).await,
+        Command::Worker(options) => return serve::worker(&place, options).await,
+        Command::Serve(options) => serve::serve(&place, options).await?,
+        Command::Slurm(options) => return serve::slurm(&place, options).await,
+        Command::Status { sweep, watch, format } => {
+            monitor::status(&place, &sweep.unwrap_or_default(), watch, format).await?
+        }
+        Command::Logs { sweep, job, follow } => {
+            monitor::logs(&place, &sweep.unwrap_or_default(), &job.unwrap_or_default(), follow).await?
+        }
+        Command::Cancel { sweep, job } => monitor::cancel(&place, sweep, job.unwrap_or_default()).await?,
+        Command::Gc { dry_run, earlier_revisions } => monitor::gc(&place, dry_run, earlier_revisions).await?,
+        Command::Results { sweep, format } => tables::results(&place, &sweep.unwrap_or_default(), format).await?,
+        Command::Cost { sweep, format } => tables::cost(&place, &sweep.unwrap_or_default(), format).await?,
+        Command::Query { sql, format } => format::print(&place.query(&sql, &[]).await?, format)?,
+    }
+    Ok(Ending::Done)
+}

@@ -1,0 +1,110 @@
+//! From a sweep file to a submitted plan.
+
+use anyhow::{Context, Result};
+use itertools::Itertools;
+use prefixlab_coordinator::reader::Place;
+use prefixlab_experiment::digest::Digest;
+use prefixlab_experiment::plan::{Named, Plan, json};
+use prefixlab_experiment::planner::{self, ModelFiles, Planned, Timing};
+use prefixlab_experiment::sweep::Sweep;
+use prefixlab_models::LocalModel;
+use prefixlab_proto::{Client, PROTOCOL, Revision, Submission};
+use std::cell::OnceCell;
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+pub struct Prepared {
+    pub planned: Planned,
+    /// For each node, the kind of device on which the lab has already computed it.
+    pub reused: Vec<Option<String>>,
+    source: String,
+    model_files: HashMap<Digest, PathBuf>,
+}
+
+/// `device` is the kind on which new jobs are expected to run, if that is known.
+pub async fn prepare(path: &Path, place: &Place, device: Option<String>) -> Result<Prepared> {
+    let sweep = Sweep::read(path)?;
+    let models: OnceCell<Vec<LocalModel>> = OnceCell::new();
+    let open_models = || {
+        if models.get().is_none() {
+            let opened = sweep.models.iter().map(|name| LocalModel::open(name, &sweep.locate("")));
+            let _ = models.set(opened.collect::<Result<_>>().with_context(|| path.display().to_string())?);
+        }
+        Ok(models.get().into_iter().flatten().map(|model| model as &dyn ModelFiles).collect())
+    };
+    let plan = |everything| {
+        tokio::task::block_in_place(|| {
+            planner::plan(&sweep, &Timing { device: device.clone(), everything }, open_models)
+        })
+    };
+
+    let mut planned = plan(false)?;
+    let finished = Finished::in_lab(place).await?;
+    let reused = finished.reused(&planned.plan, place);
+    // Trainings that ran on different kinds of device cannot be compared by their own times.
+    let kinds = planned.plan.trainings.iter().filter_map(|training| reused[training.node].as_ref().or(device.as_ref()));
+    if !kinds.into_iter().all_equal() {
+        planned = plan(true)?;
+    }
+    let model_files = models.into_inner().into_iter().flatten().flat_map(|model| model.files).collect();
+    Ok(Prepared { reused: finished.reused(&planned.plan, place), planned, source: sweep.text, model_files })
+}
+
+impl Prepared {
+    pub async fn submit(mut self, place: &Place, client: &Client, priority: i32) -> Result<Revision> {
+        if let Place::Folder(lab) = place {
+            self.model_files.iter().try_for_each(|(digest, path)| lab.artifacts().link(*digest, path))?;
+        }
+        let plan = json(&self.planned.plan);
+        let digest = Digest::of(&plan);
+        self.planned.uploads.insert(digest, plan);
+        let needed = self.planned.plan.artifacts().into_iter().chain([digest]).collect_vec();
+        for missing in client.missing(&needed).await? {
+            if let Some(bytes) = self.planned.uploads.get(&missing) {
+                client.upload(missing, &bytes[..], None).await?;
+            } else if let Some(path) = self.model_files.get(&missing) {
+                eprintln!("uploading {}", path.display());
+                client.upload(missing, tokio::fs::File::open(path).await?, None).await?;
+            }
+        }
+        let submission = Submission { protocol: PROTOCOL, plan: digest.to_string(), source: self.source, priority };
+        Ok(client.rpc().submit(submission).await?.into_inner())
+    }
+}
+
+/// What a lab has computed.
+#[derive(Default)]
+struct Finished {
+    precision: Option<prefixlab_devices::Precision>,
+    /// Each key's outputs, and the kind of device that made them.
+    work: HashMap<Digest, (Named, String)>,
+}
+
+impl Finished {
+    async fn in_lab(place: &Place) -> Result<Finished> {
+        let mut finished = Finished::default();
+        if matches!(place, Place::Folder(lab) if !lab.database().exists()) {
+            return Ok(finished);
+        }
+        let sql =
+            "SELECT w.key, w.outputs, a.device, lab.precision FROM work w JOIN attempts a ON a.id = w.finished_by, lab";
+        for row in place.query(sql, &[]).await?.rows {
+            let (key, outputs, device, precision): (Digest, String, String, _) = serde_json::from_value(row.into())?;
+            finished.work.insert(key, (serde_json::from_str(&outputs)?, device));
+            finished.precision = Some(precision);
+        }
+        Ok(finished)
+    }
+
+    fn reused(&self, plan: &Plan, place: &Place) -> Vec<Option<String>> {
+        let is_there = |output: &Digest| !matches!(place, Place::Folder(lab) if !lab.artifacts().contains(*output));
+        let mut found: Vec<Option<&(Named, String)>> = Vec::new();
+        for node in &plan.nodes {
+            let inputs = node.resolve(|other| found[other].map(|(outputs, _)| outputs));
+            let key =
+                plan.precision.or(self.precision).zip(inputs).map(|(precision, inputs)| node.key(precision, &inputs));
+            found.push(key.and_then(|key| self.work.get(&key)).filter(|(outputs, _)| outputs.values().all(is_there)));
+        }
+        found.into_iter().map(|work| work.map(|(_, device)| device.clone())).collect()
+    }
+}

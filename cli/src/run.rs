@@ -1,0 +1,98 @@
+//! `run`, which is `serve`, `worker` and `submit --wait` in one, and the commands that start jobs on a lasting
+//! coordinator.
+
+use crate::arguments::{RunOptions, SubmitOptions};
+use crate::fleet::{Crew, Fleet};
+use crate::prepare::prepare;
+use crate::signals::Stop;
+use crate::{Ending, dry_run, monitor, progress, serve::own_lab, tables};
+use anyhow::Result;
+use prefixlab_coordinator::lab::Tenure;
+use prefixlab_coordinator::reader::Place;
+use prefixlab_coordinator::server::{Options, Server};
+use prefixlab_proto::{Client, Revision, SweepName, SweepStatus};
+
+pub async fn run(place: &Place, options: RunOptions) -> Result<Ending> {
+    let (lab, crew) = (own_lab(place)?, Crew::choose(&options.devices)?);
+    let prepared = prepare(&options.sweep, place, Some(crew.kind())).await?;
+    if options.dry_run {
+        return dry_run::print(&prepared, place, &crew).await.map(|()| Ending::Done);
+    }
+    if options.fetch_only {
+        eprintln!("{} is checked, and its models are on disk; it can now run with no network", options.sweep.display());
+        return Ok(Ending::Done);
+    }
+    crew.check_fits(&prepared.planned.plan)?;
+
+    let mut stop = Stop::listen()?;
+    let server = Server::start(
+        lab,
+        Options { tenure: Tenure::OneSweep, listen: None, advertise: None, limits: options.limits.limits() },
+    )
+    .await?;
+    let is_needed = prepared.reused.iter().any(Option::is_none);
+    let mut fleet = is_needed.then(|| Fleet::start(&crew, &server.access_file, None, Some(&lab.logs()))).transpose()?;
+    let work = async {
+        let revision = prepared.submit(place, &Client::connect(&server.access).await?, 0).await?;
+        progress::follow(place, &revision).await
+    };
+    let deserted = async {
+        match &mut fleet {
+            Some(fleet) => fleet.gone().await,
+            None => std::future::pending().await,
+        }
+    };
+    let outcome = tokio::select! {
+        biased;
+        signal = stop.requested() => Ok(Err(signal)),
+        status = work => status.map(Ok),
+        // Workers leave in good order only when they are signalled, as Slurm does to every process of a job.
+        gone = deserted => gone.map(|()| Err(libc::SIGTERM as u8)),
+    };
+    if let Ok(Err(_)) = outcome {
+        eprintln!("stopping; the same command carries on from here");
+    }
+    if let Some(fleet) = fleet {
+        fleet.stop(&mut stop).await;
+    }
+    server.stop().await;
+    match outcome? {
+        Ok(status) => conclude(place, &status).await,
+        Err(signal) => Ok(Ending::Signalled(signal)),
+    }
+}
+
+pub async fn submit(place: &Place, options: SubmitOptions) -> Result<Ending> {
+    let workers = place.connect().await?.rpc().status(SweepName::default()).await?.into_inner().workers;
+    let device = workers
+        .into_iter()
+        .filter_map(|worker| worker.offer)
+        .map(|offer| offer.device)
+        .filter(|kind| !kind.is_empty())
+        .min();
+    let prepared = prepare(&options.sweep, place, device).await?;
+    let revision = prepared.submit(place, &place.connect().await?, options.priority).await?;
+    started(place, &revision, options.wait).await
+}
+
+pub async fn retry(place: &Place, sweep: String, wait: bool) -> Result<Ending> {
+    let revision = place.connect().await?.rpc().retry(SweepName { sweep }).await?.into_inner();
+    started(place, &revision, wait).await
+}
+
+async fn started(place: &Place, revision: &Revision, wait: bool) -> Result<Ending> {
+    eprintln!("submitted {}@{}", revision.sweep, revision.number);
+    if !wait {
+        return Ok(Ending::Done);
+    }
+    conclude(place, &progress::follow(place, revision).await?).await
+}
+
+async fn conclude(place: &Place, status: &SweepStatus) -> Result<Ending> {
+    tables::summary(place, &format!("{}@{}", status.sweep, status.revision)).await?;
+    if status.done == status.total {
+        return Ok(Ending::Done);
+    }
+    eprintln!("\n{}", monitor::describe_sweep(status));
+    Ok(Ending::JobFailed)
+}

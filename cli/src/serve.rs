@@ -1,0 +1,101 @@
+//! The commands that stay up: `serve`, `worker` and `slurm`.
+
+use crate::Ending;
+use crate::arguments::{ServeOptions, SlurmOptions, WorkerOptions};
+use crate::fleet::{Crew, Fleet};
+use crate::signals::Stop;
+use anyhow::{Context, Result, bail};
+use prefixlab_coordinator::lab::{Lab, Tenure};
+use prefixlab_coordinator::reader::Place;
+use prefixlab_coordinator::server::{Options, Server};
+use prefixlab_coordinator::slurm::Pool;
+use prefixlab_proto::{Access, SweepName, describe};
+use std::path::{PathBuf, absolute};
+
+pub fn own_lab(place: &Place) -> Result<&Lab> {
+    match place {
+        Place::Folder(lab) => Ok(lab),
+        Place::Remote(_) => {
+            bail!("this command starts a coordinator of its own, so takes --dir; with --access, use `submit`")
+        }
+    }
+}
+
+pub async fn serve(place: &Place, options: ServeOptions) -> Result<()> {
+    let ServeOptions { listen, advertise, limits } = options;
+    let mut stop = Stop::listen()?;
+    let server =
+        Server::start(own_lab(place)?, Options { tenure: Tenure::Lasting, listen, advertise, limits: limits.limits() })
+            .await?;
+    eprintln!(
+        "listening on {}; workers join with: prefixlab worker --access {}",
+        server.listening,
+        server.access_file.display()
+    );
+    if server.listening.ip().is_loopback() {
+        eprintln!("only this machine can reach it; --listen 0.0.0.0:PORT lets others in");
+    }
+    stop.requested().await;
+    server.stop().await;
+    Ok(())
+}
+
+pub async fn worker(place: &Place, options: WorkerOptions) -> Result<Ending> {
+    let mut stop = Stop::listen()?;
+    let mut fleet =
+        Fleet::start(&Crew::choose(&options.devices)?, &lasting_access_file(place), options.idle_exit, None)?;
+    tokio::select! {
+        gone = fleet.gone() => gone?,
+        _ = stop.requested() => fleet.stop(&mut stop).await,
+    }
+    Ok(Ending::Done)
+}
+
+pub async fn slurm(place: &Place, options: SlurmOptions) -> Result<Ending> {
+    let status = async || anyhow::Ok(place.connect().await?.rpc().status(SweepName::default()).await?.into_inner());
+    status().await?;
+    let access_file = absolute(lasting_access_file(place))?;
+    if Access::read(&access_file)?.address.parse().is_ok_and(|address: std::net::SocketAddr| address.ip().is_loopback())
+    {
+        eprintln!(
+            "the coordinator listens on loopback, so only workers on this node can join; restart it with --listen 0.0.0.0:PORT"
+        );
+    }
+    let logs = access_file.with_file_name("logs");
+    std::fs::create_dir_all(&logs).with_context(|| format!("cannot create {}", logs.display()))?;
+    let text = |path: &std::path::Path| path.to_str().map(String::from).context("Slurm needs paths that are UTF-8");
+    let worker = [
+        text(&std::env::current_exe()?)?,
+        "worker".into(),
+        format!("--access={}", text(&access_file)?),
+        format!("--idle-exit={}", options.idle_exit),
+    ];
+    let mut pool = Pool::new(options.max_workers.into(), &worker, &text(&logs)?, options.sbatch, options.poll).await?;
+
+    let mut stop = Stop::listen()?;
+    let ending = loop {
+        match status().await {
+            Ok(status) if options.until_done && status.sweeps.iter().all(|sweep| sweep.ended) => {
+                break if status.sweeps.iter().all(|sweep| sweep.done == sweep.total) {
+                    Ending::Done
+                } else {
+                    Ending::JobFailed
+                };
+            }
+            Ok(status) => pool.adjust(&status).await,
+            Err(error) => eprintln!("waiting for the coordinator: {}", describe(&error)),
+        }
+        if tokio::time::timeout(options.poll, stop.requested()).await.is_ok() {
+            break Ending::Done;
+        }
+    };
+    pool.cancel_all().await.map(|()| ending)
+}
+
+/// It need not exist yet: a worker waits for it.
+fn lasting_access_file(place: &Place) -> PathBuf {
+    match place {
+        Place::Folder(lab) => lab.access_file(Tenure::Lasting),
+        Place::Remote(file) => file.clone(),
+    }
+}

@@ -1,0 +1,4 @@
+fn main() {
+    // `sqlx::migrate!` embeds these, and cannot tell cargo so itself.
+    println!("cargo::rerun-if-changed=../migrations");
+}

@@ -1,0 +1,121 @@
+//! The lab folder, and the lock that gives it to one coordinator.
+
+use anyhow::{Context, Result, bail};
+use prefixlab_experiment::artifacts::Artifacts;
+use std::fs::{self, File, TryLockError};
+use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+/// `statfs` types of NFS, Lustre, GPFS, BeeGFS, Ceph, CIFS, SMB2, AFS, PanFS, WekaFS, 9P and FUSE.
+const NETWORK_FILE_SYSTEMS: [u32; 12] = [
+    0x6969,
+    0x0bd0_0bd0,
+    0x4750_4653,
+    0x1983_0326,
+    0x00c3_6400,
+    0xff53_4d42,
+    0xfe53_4d42,
+    0x5346_414f,
+    0xaad7_aaea,
+    0x1803_1977,
+    0x0102_1997,
+    0x6573_5546,
+];
+
+#[derive(Clone, Debug)]
+pub struct Lab {
+    pub folder: PathBuf,
+}
+
+/// Whether a coordinator outlives one sweep.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Tenure {
+    /// `serve`: it takes up every unfinished sweep, and keeps its secrets from one start to the next.
+    Lasting,
+    /// `run`: only its own workers can reach it.
+    OneSweep,
+}
+
+/// The kernel lets it go when the process ends, however that happens.
+pub struct LabLock {
+    _file: File,
+}
+
+impl Lab {
+    pub fn database(&self) -> PathBuf {
+        self.folder.join("results.db")
+    }
+
+    pub fn artifacts(&self) -> Artifacts {
+        Artifacts::at(self.folder.join("artifacts"))
+    }
+
+    pub fn logs(&self) -> PathBuf {
+        self.folder.join("logs")
+    }
+
+    pub fn access_file(&self, tenure: Tenure) -> PathBuf {
+        self.folder.join(if tenure == Tenure::Lasting { "access.toml" } else { "run-access.toml" })
+    }
+
+    pub fn lock(&self) -> Result<LabLock> {
+        let create = || {
+            fs::create_dir_all(self.logs())?;
+            File::options().read(true).append(true).create(true).open(self.lock_file())
+        };
+        let mut file = create().with_context(|| {
+            format!("cannot write in {}; choose another lab folder with --dir", self.folder.display())
+        })?;
+        // A reader's probe holds the lock for an instant.
+        for _ in 0..10 {
+            match file.try_lock() {
+                Ok(()) => {
+                    // Only a courtesy to the next one, which a full disk must not turn into an error.
+                    let holder = format!("process {} on {}", std::process::id(), gethostname::gethostname().display());
+                    let _ = file.set_len(0).and_then(|()| file.write_all(holder.as_bytes()));
+                    return Ok(LabLock { _file: file });
+                }
+                Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(30)),
+                Err(TryLockError::Error(error)) => {
+                    bail!(
+                        "cannot lock {} ({error}); put the lab on a file system that has locks",
+                        self.lock_file().display()
+                    )
+                }
+            }
+        }
+        bail!(
+            "{} is in use by another coordinator ({}); stop that one, hand it the sweep with `prefixlab submit`, or \
+             choose another --dir",
+            self.database().display(),
+            fs::read_to_string(self.lock_file()).unwrap_or_default()
+        )
+    }
+
+    /// The access file of the coordinator that holds the lab, if one does.
+    pub fn live_access_file(&self) -> Option<PathBuf> {
+        let is_held = File::open(self.lock_file())
+            .is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)));
+        let files = [Tenure::OneSweep, Tenure::Lasting].map(|tenure| self.access_file(tenure));
+        files.into_iter().find(|file| is_held && file.exists())
+    }
+
+    /// SQLite's write-ahead log needs shared memory, which such a file system does not give across machines.
+    pub fn is_on_network(&self) -> bool {
+        std::env::var_os("PREFIXLAB_NETWORK_FS").is_some_and(|value| value == "1")
+            || file_system_type(&self.folder).is_some_and(|kind| NETWORK_FILE_SYSTEMS.contains(&kind))
+    }
+
+    fn lock_file(&self) -> PathBuf {
+        self.folder.join("coordinator.lock")
+    }
+}
+
+fn file_system_type(folder: &Path) -> Option<u32> {
+    let path = std::ffi::CString::new(folder.as_os_str().as_bytes()).ok()?;
+    let mut facts = std::mem::MaybeUninit::<libc::statfs>::uninit();
+    // SAFETY: the path is a C string, and `facts` is read only after the call has filled it.
+    unsafe { (libc::statfs(path.as_ptr(), facts.as_mut_ptr()) == 0).then(|| facts.assume_init().f_type as u32) }
+}

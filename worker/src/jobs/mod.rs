@@ -1,0 +1,149 @@
+//! Turns each kind of job into calls of the engine.
+
+mod attack;
+mod choose;
+mod collect;
+mod evaluate;
+mod search;
+mod train;
+mod victim;
+
+use crate::task::Task;
+use crate::transfer::Transfer;
+use anyhow::{Context, Result};
+use prefixlab_engine::gpt2::Gpt2;
+use prefixlab_experiment::digest::Digest;
+use prefixlab_experiment::job::{Spec, numbered};
+use prefixlab_experiment::plan::{Named, json};
+use prefixlab_experiment::report::Report;
+use prefixlab_models::Tokenizer;
+use prefixlab_proto::Measures;
+use serde::{Serialize, de::DeserializeOwned};
+use std::time::Instant;
+
+pub fn run(spec: &Spec, job: &mut Job) -> Result<()> {
+    match spec {
+        Spec::Train { task, members } => train::train(job, task, members),
+        Spec::Time { task, training, .. } => train::time(job, task, training),
+        Spec::Select { variants, seeds } => choose::best_variant(job, *variants, *seeds),
+        Spec::Collect { task, collection } => collect::collect(job, task, *collection),
+        Spec::Search { task, seed, search } => search::trigger(job, task, *seed, search),
+        Spec::Attack { task, attack } => attack::attack(job, task, attack),
+        Spec::Evaluate { task } => evaluate::plain(job, task),
+        Spec::Defend { task, tuning, lr, shard, shards } => evaluate::robust(job, task, *tuning, *lr, *shard, *shards),
+        Spec::Choose { search, attacks } => choose::step_size(job, search, *attacks),
+    }
+}
+
+/// What to lower when memory runs out even in the smallest packs.
+pub fn memory_remedy(spec: &Spec) -> &'static str {
+    match spec {
+        Spec::Defend { .. } => {
+            "out of memory; lower the defence's `batch` or `blocks`, or use a device with more memory"
+        }
+        Spec::Train { members, .. } if members.len() > 1 => {
+            "out of memory; set `together = false`, or use a device with more memory"
+        }
+        _ => "out of memory; lower the prefix's `length`, shorten the longest texts, or use a device with more memory",
+    }
+}
+
+pub struct Loaded {
+    /// The digests of its configuration, tokenizer and weights.
+    pub files: [Digest; 3],
+    pub tokenizer: Tokenizer,
+    pub model: Gpt2,
+}
+
+impl Loaded {
+    pub fn weights(&self) -> Digest {
+        self.files[2]
+    }
+}
+
+/// A job's inputs, and what it has produced so far.
+pub struct Job<'a> {
+    pub task: &'a Task,
+    transfer: &'a Transfer,
+    inputs: &'a Named,
+    loaded: Option<&'a Loaded>,
+    /// The latest, whether it came with the assignment or was saved since.
+    pub checkpoint: Option<Digest>,
+    pub outputs: Vec<(String, Vec<u8>)>,
+    pub report: Report,
+    computing_since: Instant,
+}
+
+impl<'a> Job<'a> {
+    pub fn new(
+        task: &'a Task,
+        transfer: &'a Transfer,
+        inputs: &'a Named,
+        loaded: Option<&'a Loaded>,
+        checkpoint: Option<Digest>,
+    ) -> Job<'a> {
+        let mut job = Job {
+            task,
+            transfer,
+            inputs,
+            loaded,
+            checkpoint,
+            outputs: Vec::new(),
+            report: Report::default(),
+            computing_since: Instant::now(),
+        };
+        job.start_computing();
+        job
+    }
+
+    /// What came before counts as loading.
+    pub fn start_computing(&mut self) {
+        if let Some(Loaded { model, .. }) = self.loaded {
+            model.runtime.synchronize();
+            model.runtime.reset_peak_memory();
+            model.take_token_count();
+        }
+        self.computing_since = Instant::now();
+    }
+
+    pub fn measures(&self, started: Instant) -> Measures {
+        Measures {
+            load_seconds: (self.computing_since - started).as_secs_f64(),
+            compute_seconds: self.computing_since.elapsed().as_secs_f64(),
+            tokens: self.loaded.map_or(0, |loaded| loaded.model.take_token_count()),
+            peak_memory_bytes: self.loaded.map_or(0, |loaded| loaded.model.runtime.peak_memory_bytes()),
+        }
+    }
+
+    fn loaded(&self) -> Result<&'a Loaded> {
+        self.loaded.context("the job names no model")
+    }
+
+    fn has(&self, name: &str) -> bool {
+        self.inputs.contains_key(name)
+    }
+
+    fn bytes(&self, name: &str) -> Result<Vec<u8>> {
+        self.transfer
+            .read(*self.inputs.get(name).with_context(|| format!("the job lacks its input `{name}`"))?, self.task)
+    }
+
+    fn json<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
+        serde_json::from_slice(&self.bytes(name)?)
+            .with_context(|| format!("the input `{name}` is not what this job reads"))
+    }
+
+    /// The rows of the inputs `name.0`, `name.1` and so on.
+    fn shards<T: DeserializeOwned>(&self, name: &str) -> Result<Vec<T>> {
+        let names = (0..).map(|shard| numbered(name, &[shard])).take_while(|name| self.has(name));
+        itertools::process_results(names.map(|name| self.json::<Vec<T>>(&name)), |shards| shards.flatten().collect())
+    }
+
+    fn output(&mut self, name: impl Into<String>, bytes: Vec<u8>) {
+        self.outputs.push((name.into(), bytes));
+    }
+
+    fn output_json(&mut self, name: impl Into<String>, value: &impl Serialize) {
+        self.output(name, json(value));
+    }
+}

@@ -1,0 +1,142 @@
+use super::{Job, victim::labelled};
+use crate::link::Event;
+use anyhow::{Context, Result};
+use itertools::Itertools;
+use prefixlab_engine::classifier::{Classifier, Labelled};
+use prefixlab_engine::runtime::release_freed_memory;
+use prefixlab_engine::training::{Trainee, Trainer};
+use prefixlab_experiment::digest::Digest;
+use prefixlab_experiment::job::{DEV, DEV_ACCURACY, Member, PREFIX, TRAIN, numbered};
+use prefixlab_experiment::methods::{Task, Training};
+use prefixlab_experiment::report::{Look, TrainingRecord};
+use prefixlab_experiment::{rows::Example, stats::wilson};
+use prefixlab_models::Encoder;
+use prefixlab_proto::{Checkpoint, from_worker::Message};
+use std::collections::HashMap;
+use std::time::Instant;
+
+/// Steps that a `time` job takes and throws away, while kernels are compiled and memory is first touched.
+const WARM_UP_STEPS: usize = 2;
+
+pub fn train(job: &mut Job, task: &Task, members: &[Member]) -> Result<()> {
+    let (loaded, assignment) = (job.loaded()?, job.task);
+    let (train, dev): (Vec<Example>, Vec<Example>) = (job.json(TRAIN)?, job.json(DEV)?);
+    // A prefix's length decides where long texts are cut.
+    let (mut rows, mut labels) = (HashMap::new(), Vec::new());
+    for training in members.iter().map(|member| &member.training).unique_by(|training| training.length) {
+        let encoder = Encoder::new(&loaded.tokenizer, task, training.length, training.answer)?;
+        rows.insert(
+            training.length,
+            (labelled(&encoder.leaving_room_for_labels(), &train, &[])?, labelled(&encoder, &dev, &[])?),
+        );
+        labels = encoder.labels;
+    }
+    let classifier = Classifier::new(&loaded.model, &labels);
+    let trainees = members.iter().map(|member| {
+        let (train, dev) = &rows[&member.training.length];
+        Trainee { member, train, dev }
+    });
+    let mut trainer = Trainer::new(&classifier, trainees.collect());
+    resume(job, &mut trainer)?;
+    if let Some(pgd) = members.first().and_then(|member| member.training.adversary) {
+        assignment.log(format!(
+            "the radius is {}, and the mean norm of an embedding {:.2}",
+            pgd.radius,
+            loaded.model.mean_embedding_norm()
+        ));
+    }
+    release_freed_memory();
+    job.start_computing();
+
+    let mut saved = Instant::now();
+    while !trainer.is_finished() {
+        let should_save =
+            || assignment.is_recalled() || saved.elapsed().as_secs_f64() >= assignment.assignment.checkpoint_seconds;
+        for (member, look) in trainer.advance(&should_save, &|share| assignment.advance_unless_aborted(share))? {
+            assignment.log(describe(&look, &members[member]));
+        }
+        if should_save() && !trainer.is_finished() {
+            save(job, &trainer)?;
+            assignment.advance(assignment.progress())?;
+            saved = Instant::now();
+        }
+    }
+
+    for (index, ((prefix, record), member)) in trainer.results().into_iter().zip(members).enumerate() {
+        let (bytes, accuracy) =
+            (prefix.to_file().to_bytes(loaded.weights())?, record.dev_accuracy.context("no step was taken")?);
+        warn_of_doubts(job, member, accuracy, &rows[&member.training.length]);
+        job.report.trainings.push(TrainingRecord { prefix: Some(Digest::of(&bytes)), ..record });
+        job.output(numbered(PREFIX, &[index]), bytes);
+        job.output_json(numbered(DEV_ACCURACY, &[index]), &accuracy);
+    }
+    Ok(())
+}
+
+/// Every training that is timed meets the same rows.
+pub fn time(job: &mut Job, task: &Task, training: &Training) -> Result<()> {
+    let (loaded, assignment) = (job.loaded()?, job.task);
+    let encoder = Encoder::new(&loaded.tokenizer, task, training.length, training.answer)?;
+    let train = labelled(&encoder.leaving_room_for_labels(), &job.json::<Vec<Example>>(TRAIN)?, &[])?;
+    let classifier = Classifier::new(&loaded.model, &encoder.labels);
+    for training in [Training { max_steps: Some(WARM_UP_STEPS), ..training.clone() }, training.clone()] {
+        let member = Member { seed: 0, training };
+        let mut trainer = Trainer::new(&classifier, vec![Trainee { member: &member, train: &train, dev: &[] }]);
+        job.start_computing();
+        while !trainer.is_finished() {
+            trainer.advance(&|| false, &|share| assignment.advance(share))?;
+        }
+        job.report.trainings = trainer.results().into_iter().map(|(_, record)| record).collect();
+    }
+    Ok(())
+}
+
+/// A checkpoint that has been lost costs its steps, and no more.
+fn resume(job: &Job, trainer: &mut Trainer) -> Result<()> {
+    match job.checkpoint.map(|checkpoint| job.transfer.read(checkpoint, job.task)) {
+        Some(Ok(bytes)) => {
+            trainer.restore(&bytes)?;
+            job.task.log(format!("resumed after step {}", trainer.steps()));
+        }
+        Some(Err(error)) => job.task.log(format!("starting over, since the checkpoint is lost: {error:#}")),
+        None => {}
+    }
+    Ok(())
+}
+
+fn save(job: &mut Job, trainer: &Trainer) -> Result<()> {
+    let digest = job.transfer.upload(&trainer.checkpoint()?, job.task)?;
+    job.checkpoint = Some(digest);
+    job.task.tell(Event::Send(Message::Checkpoint(Checkpoint {
+        attempt: job.task.assignment.attempt,
+        digest: digest.to_string(),
+    })));
+    job.task.log(format!("saved a checkpoint after step {}", trainer.steps()));
+    Ok(())
+}
+
+fn describe(look: &Look, member: &Member) -> String {
+    let Look { step, train_loss, dev_loss, dev_accuracy, seconds } = look;
+    let (seed, lr, percent) = (member.seed, member.training.lr, 100.0 * dev_accuracy);
+    format!(
+        "seed {seed}, lr {lr}, step {step}: training loss {train_loss:.4}, dev loss {dev_loss:.4}, dev accuracy {percent:.1}%, {seconds:.1} s"
+    )
+}
+
+fn warn_of_doubts(job: &mut Job, member: &Member, accuracy: f64, (train, dev): &(Vec<Labelled>, Vec<Labelled>)) {
+    let majority = dev.iter().counts_by(|row| row.label).into_values().max().unwrap_or(0) as f64 / dev.len() as f64;
+    if wilson((accuracy * dev.len() as f64).round() as u64, dev.len() as u64).0 <= majority {
+        job.report.warn(format!(
+            "the prefix (seed {}, lr {}) ended at chance: {:.1}% on the dev rows, where the commonest label gives {:.1}%; \
+             train longer, or try a smaller `lr`",
+            member.seed,
+            member.training.lr,
+            100.0 * accuracy,
+            100.0 * majority
+        ));
+    }
+    let cut = train.iter().filter(|row| row.input.cut).count();
+    if cut > 0 {
+        job.report.warn(format!("{cut} of {} training texts were cut to fit the model", train.len()));
+    }
+}

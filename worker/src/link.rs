@@ -1,0 +1,195 @@
+//! The worker's side of the protocol: what it holds, what it still has to say, and when it leaves.
+
+use crate::task::Task;
+use prefixlab_proto::from_worker::Message;
+use prefixlab_proto::to_worker::Message as Order;
+use prefixlab_proto::{Empty, FromWorker, Heartbeat, Hello};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
+
+/// Heartbeats also carry progress, so they come far more often than a lease needs.
+const HEARTBEAT: Duration = Duration::from_millis(500);
+/// A job that has not stopped this long after it was taken back is stuck, and takes the process with it.
+const STOP_LIMIT: Duration = Duration::from_secs(10);
+/// From the signal to the exit. Slurm's default allows 30 s.
+const LEAVE_LIMIT: Duration = Duration::from_secs(25);
+/// The part of that which is kept for saying goodbye.
+const GOODBYE_TIME: Duration = Duration::from_secs(2);
+
+pub type Events = UnboundedSender<Event>;
+
+pub enum Event {
+    Dialled {
+        line: UnboundedSender<FromWorker>,
+        lease: Duration,
+    },
+    Order(Order),
+    Closed,
+    /// For the coordinator, if it is there to hear.
+    Send(Message),
+    /// The runner is through with its task. These messages end the attempt; with none, it is handed back.
+    Stopped(Vec<Message>),
+}
+
+#[derive(Clone, Copy)]
+pub enum Exit {
+    Left = 0,
+    /// Starting again would not help.
+    Refused = 2,
+    Stuck = 3,
+}
+
+/// Runs no destructors, since libtorch may be computing on another thread.
+pub fn exit(exit: Exit) -> ! {
+    // SAFETY: it has no preconditions.
+    unsafe { libc::_exit(exit as i32) }
+}
+
+struct Held {
+    task: Arc<Task>,
+    /// Once the runner has stopped. It is sent on every new connection until the coordinator releases the attempt.
+    ending: Option<Vec<Message>>,
+    aborted_at: Option<Instant>,
+}
+
+pub struct Link {
+    hello: Hello,
+    tasks: std::sync::mpsc::Sender<Arc<Task>>,
+    events: Events,
+    line: Option<UnboundedSender<FromWorker>>,
+    heartbeat: Duration,
+    held: Option<Held>,
+    idle_since: Instant,
+    idle_exit: Option<Duration>,
+    leaving_since: Option<Instant>,
+    said_goodbye: bool,
+}
+
+impl Link {
+    pub fn new(
+        hello: Hello,
+        tasks: std::sync::mpsc::Sender<Arc<Task>>,
+        events: Events,
+        idle_exit: Option<Duration>,
+    ) -> Link {
+        let idle_since = Instant::now();
+        Link {
+            hello,
+            tasks,
+            events,
+            line: None,
+            heartbeat: HEARTBEAT,
+            held: None,
+            idle_since,
+            idle_exit,
+            leaving_since: None,
+            said_goodbye: false,
+        }
+    }
+
+    pub async fn run(mut self, mut inbox: UnboundedReceiver<Event>) -> std::io::Result<()> {
+        let (mut terminate, mut time_limit) = (signal(SignalKind::terminate())?, signal(SignalKind::user_defined1())?);
+        let mut next_beat = tokio::time::Instant::now();
+        loop {
+            tokio::select! {
+                Some(event) = inbox.recv() => self.handle(event),
+                _ = terminate.recv() => self.start_leaving(),
+                _ = time_limit.recv() => self.start_leaving(),
+                () = tokio::time::sleep_until(next_beat) => {
+                    next_beat = tokio::time::Instant::now() + self.heartbeat;
+                    self.beat();
+                }
+            }
+            self.leave_if_due();
+        }
+    }
+
+    fn handle(&mut self, event: Event) {
+        match event {
+            Event::Dialled { line, lease } => {
+                (self.line, self.heartbeat) = (Some(line), HEARTBEAT.min(lease / 8));
+                self.send(Message::Hello(Hello { holding: self.attempt(), ..self.hello.clone() }));
+                self.send_ending();
+            }
+            Event::Closed if self.said_goodbye => exit(Exit::Left),
+            Event::Closed => self.line = None,
+            Event::Order(order) => self.obey(order),
+            Event::Send(message) => self.send(message),
+            Event::Stopped(ending) => {
+                if let Some(held) = &mut self.held {
+                    held.ending = Some(ending);
+                }
+                self.send_ending();
+            }
+        }
+    }
+
+    fn obey(&mut self, order: Order) {
+        let attempt = self.attempt();
+        match (order, &mut self.held) {
+            (Order::Welcome(_), _) => self.hello.crash = None,
+            // One that comes while leaving goes back with the goodbye.
+            (Order::Assignment(assignment), None) if self.leaving_since.is_none() => {
+                let task = Arc::new(Task::new(assignment, self.events.clone()));
+                self.held = Some(Held { task: task.clone(), ending: None, aborted_at: None });
+                self.beat();
+                let _ = self.tasks.send(task);
+            }
+            (Order::Abort(aborted), Some(held)) if Some(aborted) == attempt => {
+                held.task.abort();
+                held.aborted_at.get_or_insert_with(Instant::now);
+            }
+            (Order::Release(released), _) if Some(released) == attempt => {
+                (self.held, self.idle_since) = (None, Instant::now())
+            }
+            _ => {}
+        }
+    }
+
+    fn start_leaving(&mut self) {
+        self.leaving_since.get_or_insert_with(Instant::now);
+        self.held.iter().for_each(|held| held.task.recall());
+    }
+
+    fn leave_if_due(&mut self) {
+        let running = self.held.as_ref().filter(|held| held.ending.is_none());
+        let is_running = running.is_some();
+        if running.and_then(|held| held.aborted_at).is_some_and(|at| at.elapsed() > STOP_LIMIT)
+            && self.leaving_since.is_none()
+        {
+            eprintln!("the job did not stop within {STOP_LIMIT:?} of being taken back");
+            exit(Exit::Stuck);
+        }
+        if self.held.is_none() && self.idle_exit.is_some_and(|limit| self.idle_since.elapsed() > limit) {
+            self.start_leaving();
+        }
+        let Some(since) = self.leaving_since else { return };
+        if since.elapsed() > LEAVE_LIMIT || (self.line.is_none() && self.held.is_none()) {
+            exit(Exit::Left);
+        }
+        if self.line.is_some() && !self.said_goodbye && (!is_running || since.elapsed() > LEAVE_LIMIT - GOODBYE_TIME) {
+            self.send(Message::Goodbye(Empty {}));
+            self.said_goodbye = true;
+        }
+    }
+
+    fn attempt(&self) -> Option<u64> {
+        self.held.as_ref().map(|held| held.task.assignment.attempt)
+    }
+
+    fn beat(&self) {
+        let progress = self.held.as_ref().map_or(0.0, |held| held.task.progress());
+        self.send(Message::Heartbeat(Heartbeat { attempt: self.attempt(), progress }));
+    }
+
+    fn send_ending(&self) {
+        let ending = self.held.iter().filter_map(|held| held.ending.as_ref()).flatten();
+        ending.for_each(|message| self.send(message.clone()));
+    }
+
+    fn send(&self, message: Message) {
+        let _ = self.line.as_ref().map(|line| line.send(message.into()));
+    }
+}

@@ -1,0 +1,79 @@
+//! One process for one device. `prefixlab run` and `prefixlab worker` start it, and start it again if it dies.
+//!
+//! The model runs on the main thread, in [`runner`]. The [`link`] to the coordinator has a thread of its own, so
+//! heartbeats flow however long a pass takes.
+
+mod dial;
+mod jobs;
+mod link;
+mod runner;
+mod task;
+mod transfer;
+
+use anyhow::Result;
+use clap::Parser;
+use prefixlab_devices::{Device, Slot};
+use prefixlab_engine::runtime::Runtime;
+use prefixlab_proto::{Hello, Offer, PROTOCOL, describe};
+use std::{path::PathBuf, time::Duration};
+
+/// Runs prefixlab's jobs on one device. Start it with `prefixlab worker`.
+#[derive(Parser)]
+#[command(version)]
+struct Arguments {
+    #[arg(long)]
+    access: PathBuf,
+    #[arg(long)]
+    cache: PathBuf,
+    #[arg(long)]
+    device: Slot,
+    #[arg(long)]
+    threads: usize,
+    #[arg(long)]
+    name: String,
+    /// How the process before this one died.
+    #[arg(long)]
+    crash: Option<String>,
+    /// Seconds without a job after which to leave.
+    #[arg(long)]
+    idle_exit: Option<u64>,
+}
+
+fn main() {
+    if let Err(error) = serve(Arguments::parse()) {
+        eprintln!("error: {}", describe(&error));
+        link::exit(link::Exit::Refused);
+    }
+}
+
+fn serve(arguments: Arguments) -> Result<()> {
+    let Arguments { access, cache, device, threads, name, crash, idle_exit } = arguments;
+    let device = Device::at(device)?;
+    let runtime = Runtime::start(&device, threads)?;
+    let network = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+
+    let (events, inbox) = tokio::sync::mpsc::unbounded_channel();
+    let (tasks, queue) = std::sync::mpsc::channel();
+    let (clients, client) = tokio::sync::watch::channel(None);
+    let transfer = transfer::Transfer::new(&access, cache, client, network.handle().clone());
+    let offer = Offer {
+        device: device.kind(threads),
+        memory_bytes: device.memory_bytes,
+        threads: threads as u32,
+        precision: device.precision.to_string(),
+    };
+    let hello = Hello {
+        protocol: PROTOCOL,
+        name,
+        offer: Some(offer),
+        cached_models: transfer.cached_models(),
+        holding: None,
+        crash,
+    };
+    network.spawn(dial::keep_connected(access, clients, events.clone()));
+    network.spawn(link::Link::new(hello, tasks, events, idle_exit.map(Duration::from_secs)).run(inbox));
+
+    let mut runner = runner::Runner::new(runtime, transfer);
+    queue.iter().for_each(|task| runner.run(&task));
+    Ok(())
+}

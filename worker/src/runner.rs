@@ -1,0 +1,141 @@
+//! Runs one task after another, and keeps the model between them.
+
+use crate::jobs::{self, Job, Loaded};
+use crate::link::{Event, Exit, exit};
+use crate::task::Task;
+use crate::transfer::{Mishap, Transfer};
+use anyhow::{Result, anyhow, ensure};
+use prefixlab_devices::Precision;
+use prefixlab_engine::gpt2::Gpt2;
+use prefixlab_engine::runtime::{Runtime, release_freed_memory};
+use prefixlab_experiment::job::{CONFIG, Spec, TOKENIZER, WEIGHTS};
+use prefixlab_experiment::plan::{Named, json};
+use prefixlab_models::{Checkpoint, Config, Tokenizer};
+use prefixlab_proto::{CHUNK_BYTES, Ended, Measures, from_worker::Message, named_from_wire, named_to_wire};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Instant;
+
+/// Below this a smaller pack saves next to nothing.
+const SMALLEST_PACK: usize = 128;
+
+pub struct Runner {
+    runtime: Runtime,
+    transfer: Transfer,
+    loaded: Option<Loaded>,
+}
+
+/// What libtorch threw, which tch turns into a panic.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Thrown(String);
+
+impl Runner {
+    pub fn new(runtime: Runtime, transfer: Transfer) -> Runner {
+        Runner { runtime, transfer, loaded: None }
+    }
+
+    pub fn run(&mut self, task: &Task) {
+        let attempt = task.assignment.attempt;
+        let ending = match self.attempt(task) {
+            Ok(ending) => ending,
+            Err(_) if task.is_recalled() => Vec::new(),
+            // After such an error every later call fails too, and only a new process gets a new context.
+            Err(error) if error.downcast_ref::<Thrown>().is_some_and(|Thrown(text)| text.contains("CUDA error")) => {
+                eprintln!("error: {error:#}");
+                exit(Exit::Stuck);
+            }
+            Err(error) => {
+                let worth_retrying = error.is::<Mishap>() || error.is::<Thrown>();
+                vec![Message::Ended(Ended {
+                    attempt,
+                    failure: Some(format!("{error:#}")),
+                    worth_retrying,
+                    ..Ended::default()
+                })]
+            }
+        };
+        task.tell(Event::Stopped(ending));
+    }
+
+    fn attempt(&mut self, task: &Task) -> Result<Vec<Message>> {
+        let (started, assignment) = (Instant::now(), &task.assignment);
+        let different_build =
+            "this worker's build has another version of the method; install the same prefixlab everywhere";
+        let spec: Spec =
+            serde_json::from_str(&assignment.spec).map_err(|error| anyhow!("{different_build} ({error})"))?;
+        ensure!(spec.version() == assignment.version, "{different_build}");
+        let (inputs, precision) = (named_from_wire(&assignment.inputs)?, assignment.precision.parse()?);
+        caught(|| self.load_model(&inputs, precision, task))?;
+
+        let mut checkpoint = assignment.checkpoint.as_deref().map(str::parse).transpose()?;
+        let mut pack_tokens = self.runtime.pack_tokens;
+        let mut job = loop {
+            if let Some(loaded) = &mut self.loaded {
+                loaded.model.runtime.pack_tokens = pack_tokens;
+            }
+            let mut job = Job::new(task, &self.transfer, &inputs, self.loaded.as_ref(), checkpoint);
+            match caught(|| jobs::run(&spec, &mut job)) {
+                Ok(()) => break job,
+                Err(error) if !is_out_of_memory(&error) => return Err(error),
+                Err(error) if pack_tokens <= SMALLEST_PACK => return Err(error.context(jobs::memory_remedy(&spec))),
+                Err(_) => (checkpoint, pack_tokens) = (job.checkpoint, pack_tokens / 2),
+            }
+        };
+        self.runtime.synchronize();
+        let measures = job.measures(started);
+        if pack_tokens < self.runtime.pack_tokens {
+            job.report.warn(format!(
+                "memory ran out, so packs were cut from {} to {pack_tokens} tokens; batch sizes are unchanged",
+                self.runtime.pack_tokens
+            ));
+        }
+
+        let uploads = job.outputs.iter().map(|(name, bytes)| Ok((name.clone(), self.transfer.upload(bytes, task)?)));
+        let outputs = named_to_wire(&uploads.collect::<Result<Named>>()?);
+        let Measures { load_seconds, compute_seconds, .. } = measures;
+        task.log(format!("finished: {load_seconds:.2} s to load, {compute_seconds:.2} s to compute"));
+        let ended = Ended { attempt: assignment.attempt, measures: Some(measures), outputs, ..Ended::default() };
+        Ok(json(&job.report)
+            .chunks(CHUNK_BYTES)
+            .map(|piece| Message::Report(piece.into()))
+            .chain([Message::Ended(ended)])
+            .collect())
+    }
+
+    fn load_model(&mut self, inputs: &Named, precision: Precision, task: &Task) -> Result<()> {
+        let [Some(&config), Some(&tokenizer), Some(&weights)] =
+            [CONFIG, TOKENIZER, WEIGHTS].map(|name| inputs.get(name))
+        else {
+            return Ok(());
+        };
+        let files = [config, tokenizer, weights];
+        if self.loaded.as_ref().is_some_and(|loaded| loaded.files == files && loaded.model.precision == precision) {
+            return Ok(());
+        }
+        self.loaded = None;
+        let config = Config::read(&self.transfer.path(config, task)?)?;
+        let tokenizer = Tokenizer::read(&self.transfer.path(tokenizer, task)?, &config)?;
+        let checkpoint = Checkpoint::open(&self.transfer.path(weights, task)?, &config)?;
+        self.loaded = Some(Loaded { files, tokenizer, model: Gpt2::load(config, checkpoint, precision, self.runtime) });
+        release_freed_memory();
+        Ok(())
+    }
+}
+
+fn caught(work: impl FnOnce() -> Result<()>) -> Result<()> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+        let text = panic
+            .downcast_ref::<String>()
+            .map(String::as_str)
+            .or(panic.downcast_ref::<&str>().copied())
+            .unwrap_or("a panic");
+        // tch wraps libtorch's first line in an unwrap message, and follows it with a C++ backtrace.
+        let text = text.split_once("Torch(\"").map_or(text, |(_, thrown)| thrown);
+        Err(anyhow!(Thrown(text.split("\\n").next().unwrap_or(text).into())))
+    })
+}
+
+fn is_out_of_memory(error: &anyhow::Error) -> bool {
+    let signs = ["out of memory", "can't allocate memory", "bad_alloc"];
+    error.downcast_ref::<Thrown>().is_some_and(|Thrown(text)| signs.iter().any(|sign| text.contains(sign)))
+}

@@ -1,0 +1,74 @@
+//! One assignment, as the link and the runner share it.
+
+use crate::link::{Event, Events};
+use anyhow::{Result, bail};
+use prefixlab_proto::{Assignment, LogLine, from_worker::Message};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+pub struct Task {
+    pub assignment: Assignment,
+    /// The bits of an `f64`.
+    progress: AtomicU64,
+    aborted: AtomicBool,
+    recalled: AtomicBool,
+    events: Events,
+}
+
+impl Task {
+    pub fn new(assignment: Assignment, events: Events) -> Task {
+        Task {
+            assignment,
+            progress: AtomicU64::new(0),
+            aborted: AtomicBool::new(false),
+            recalled: AtomicBool::new(false),
+            events,
+        }
+    }
+
+    /// Its result is no longer wanted.
+    pub fn abort(&self) {
+        self.aborted.store(true, Relaxed);
+    }
+
+    /// The worker is leaving, so the job should save what it can and stop.
+    pub fn recall(&self) {
+        self.recalled.store(true, Relaxed);
+    }
+
+    pub fn is_recalled(&self) -> bool {
+        self.recalled.load(Relaxed)
+    }
+
+    pub fn is_aborted(&self) -> bool {
+        self.aborted.load(Relaxed)
+    }
+
+    pub fn progress(&self) -> f64 {
+        f64::from_bits(self.progress.load(Relaxed))
+    }
+
+    /// Records progress, and fails if the job should stop for either reason.
+    pub fn advance(&self, share: f64) -> Result<()> {
+        if self.is_recalled() {
+            bail!("the worker is leaving");
+        }
+        self.advance_unless_aborted(share)
+    }
+
+    /// The same for a job that looks at [`Self::is_recalled`] itself, where it can save its work.
+    pub fn advance_unless_aborted(&self, share: f64) -> Result<()> {
+        self.progress.store(share.to_bits(), Relaxed);
+        if self.is_aborted() {
+            bail!("the coordinator took the job back");
+        }
+        Ok(())
+    }
+
+    pub fn log(&self, text: String) {
+        self.tell(Event::Send(Message::Log(LogLine { attempt: self.assignment.attempt, text })));
+    }
+
+    pub fn tell(&self, event: Event) {
+        let _ = self.events.send(event);
+    }
+}

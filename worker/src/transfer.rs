@@ -1,0 +1,103 @@
+//! Artifacts to and from the coordinator, for the runner's thread.
+
+use crate::task::Task;
+use anyhow::{Result, anyhow};
+use prefixlab_experiment::{artifacts::Artifacts, digest::Digest};
+use prefixlab_proto::{Client, describe};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use tokio::sync::watch;
+use tonic::{Code, Status};
+
+const PAUSE: Duration = Duration::from_millis(250);
+/// Other workers may share the cache, so only a partial file this old is taken for a leftover.
+const ABANDONED: Duration = Duration::from_secs(3600);
+const SMALLEST_MODEL_BYTES: u64 = 16 << 20;
+
+/// A failure of this worker's disk or of a transfer, and not of the job.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Mishap(String);
+
+fn mishap(error: anyhow::Error) -> anyhow::Error {
+    anyhow!(Mishap(describe(&error)))
+}
+
+pub struct Transfer {
+    /// The lab's own artifacts, where this machine can see them. Those need no copy.
+    lab: Option<Artifacts>,
+    cache: Artifacts,
+    client: watch::Receiver<Option<Client>>,
+    network: tokio::runtime::Handle,
+}
+
+impl Transfer {
+    pub fn new(
+        access_file: &Path,
+        cache: PathBuf,
+        client: watch::Receiver<Option<Client>>,
+        network: tokio::runtime::Handle,
+    ) -> Transfer {
+        let lab = access_file
+            .with_file_name("results.db")
+            .exists()
+            .then(|| Artifacts::at(access_file.with_file_name("artifacts")));
+        Transfer { lab, cache: Artifacts::at(cache), client, network }
+    }
+
+    pub fn cached_models(&self) -> Vec<String> {
+        let is_large =
+            |digest: &Digest| self.cache.path(*digest).metadata().is_ok_and(|file| file.len() >= SMALLEST_MODEL_BYTES);
+        self.cache.list().unwrap_or_default().into_iter().filter(is_large).map(String::from).collect()
+    }
+
+    pub fn read(&self, digest: Digest, task: &Task) -> Result<Vec<u8>> {
+        self.holder(digest, task).and_then(|holder| holder.read(digest)).map_err(mishap)
+    }
+
+    pub fn path(&self, digest: Digest, task: &Task) -> Result<PathBuf> {
+        self.holder(digest, task).and_then(|holder| holder.verified_path(digest)).map_err(mishap)
+    }
+
+    pub fn upload(&self, bytes: &[u8], task: &Task) -> Result<Digest> {
+        let (digest, attempt) = (Digest::of(bytes), task.assignment.attempt);
+        self.persist(task, async |client| client.upload(digest, bytes, Some(attempt)).await).map_err(mishap)?;
+        Ok(digest)
+    }
+
+    fn holder(&self, digest: Digest, task: &Task) -> Result<&Artifacts> {
+        if let Some(holder) = self.lab.iter().chain([&self.cache]).find(|holder| holder.contains(digest)) {
+            return Ok(holder);
+        }
+        self.cache.remove_leftovers(ABANDONED)?;
+        self.persist(task, async |client| client.download(digest, &self.cache).await)?;
+        Ok(&self.cache)
+    }
+
+    /// Outlasts a broken link, a restarting coordinator and its full disk, so that finished work is not thrown away.
+    fn persist(&self, task: &Task, call: impl AsyncFn(&Client) -> Result<()>) -> Result<()> {
+        let mut last_complaint = String::new();
+        loop {
+            task.advance_unless_aborted(task.progress())?;
+            let client = self.client.borrow().clone();
+            match client.map(|client| self.network.block_on(call(&client))) {
+                Some(Ok(())) => return Ok(()),
+                Some(Err(error)) if !may_pass(&error) => return Err(error),
+                Some(Err(error)) if describe(&error) != last_complaint => {
+                    last_complaint = describe(&error);
+                    eprintln!("a transfer waits: {last_complaint}");
+                    task.log(format!("a transfer waits: {last_complaint}"));
+                }
+                _ => {}
+            }
+            std::thread::sleep(PAUSE);
+        }
+    }
+}
+
+fn may_pass(error: &anyhow::Error) -> bool {
+    let code = error.downcast_ref::<Status>().map(Status::code);
+    code.is_some_and(|code| {
+        !matches!(code, Code::DataLoss | Code::PermissionDenied | Code::InvalidArgument | Code::Unauthenticated)
+    })
+}
