@@ -219,7 +219,7 @@ impl Dispatcher {
         self.writes
             .push(Write::Revision { revision: revision.clone(), new_plan: same.is_none().then(|| plan.clone()) });
         self.revisions.insert(plan.sweep.clone(), revision.clone());
-        self.feed(Event::Submitted(Admission { id, number, plan, priority, resumed: None }), now);
+        self.feed(Event::Submitted(Admission { id, number, plan, priority, cancelled: Default::default() }), now);
         revision
     }
 

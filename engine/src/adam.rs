@@ -25,15 +25,14 @@ impl Trained {
     }
 
     pub fn step(&self, gradient: &Tensor, step: Step) {
-        let number = Tensor::full([], step.number as f64, (Kind::Float, self.value.device()));
-        bridge::adam(
-            &self.value,
-            &gradient.contiguous(),
-            [&self.mean, &self.square, &number],
-            step.lr,
-            BETAS,
-            step.epsilon,
-        );
+        self.step_rows(0, gradient, step);
+    }
+
+    /// Steps as many rows as `gradient` has, from `first` on.
+    pub fn step_rows(&self, first: i64, gradient: &Tensor, step: Step) {
+        let [value, mean, square] = self.state().map(|all| all.detach().narrow(0, first, gradient.size()[0]));
+        let number = Tensor::full([], step.number as f64, (Kind::Float, value.device()));
+        bridge::adam(&value, &gradient.contiguous(), [&mean, &square, &number], step.lr, BETAS, step.epsilon);
     }
 
     /// Everything that changes from step to step.

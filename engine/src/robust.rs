@@ -5,6 +5,7 @@ use crate::Progress;
 use crate::adam::{Step, Trained};
 use crate::classifier::{Classifier, probabilities};
 use crate::gpt2::{Gpt2, Pass};
+use crate::kernels::linear::Linear;
 use crate::manifold::Manifold;
 use crate::pack::{Pack, Sequence, Sharing, in_given_order};
 use crate::prefix::Prefix;
@@ -25,7 +26,7 @@ pub struct RobustPrefix<'a> {
     tuning: Tuning,
     lr: f64,
     /// For each block, I − Q, where Q = V Vᵀ projects onto the manifold.
-    off_manifold: Vec<Tensor>,
+    off_manifold: Vec<Linear>,
     /// For each block, the mean training activation, if that is what batches are centred on.
     training_means: Option<Vec<Tensor>>,
 }
@@ -53,7 +54,10 @@ impl<'a> RobustPrefix<'a> {
     ) -> Result<Self> {
         let identity =
             Tensor::eye(classifier.model.config.width as i64, (Kind::Float, classifier.model.runtime.device));
-        let off_manifold = manifold.0.iter().map(|block| &identity - block.basis.matmul(&block.basis.tr())).collect();
+        let off_manifold = manifold.0.iter().map(|block| &identity - block.basis.matmul(&block.basis.tr()));
+        let off_manifold =
+            off_manifold.map(|matrix| Linear::new(matrix, None, classifier.model.runtime.kernels)).collect_vec();
+        off_manifold.iter().for_each(Linear::prepare_backward);
         let means = manifold.0.iter().map(|block| block.mean.as_ref().map(Tensor::shallow_clone));
         let means = (tuning.centre == Centre::Training)
             .then(|| means.collect::<Option<_>>().context("the manifold has no means"));
@@ -118,7 +122,7 @@ impl<'a> RobustPrefix<'a> {
             Some(training_means) => h - &training_means[block],
             None => h - means.to_rows.matmul(&means.of_rows.matmul(h)),
         };
-        let squares = centred.matmul(&self.off_manifold[block]).square().mean_dim(1, true, Kind::Float);
+        let squares = self.off_manifold[block].apply(&centred).square().mean_dim(1, true, Kind::Float);
         means.of_rows.matmul(&squares).sum(Kind::Float)
     }
 

@@ -43,7 +43,7 @@ impl Runtime {
 
     pub fn cpu() -> Runtime {
         let kernels = if cfg!(target_arch = "x86_64") { Kernels::Cpu } else { Kernels::Plain };
-        Runtime { device: Device::Cpu, kernels, pack_tokens: 1024 }
+        Runtime { device: Device::Cpu, kernels, pack_tokens: 512 }
     }
 
     /// oneDNN refuses bf16 on older CPUs.

@@ -1,5 +1,6 @@
 use serde::{Deserialize, Serialize};
-use std::{fmt, io, path::Path, str::FromStr};
+use std::io::{self, Read};
+use std::{fmt, fs::File, path::Path, str::FromStr};
 
 /// The BLAKE3 hash of some content: an artifact's name, or a job's key.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -15,8 +16,15 @@ impl Digest {
         blake3::hash(bytes).into()
     }
 
+    /// Reads a piece at a time, and hashes each on all cores.
     pub fn of_file(path: &Path) -> io::Result<Digest> {
-        Ok(blake3::Hasher::new().update_mmap_rayon(path)?.finalize().into())
+        const PIECE_BYTES: u64 = 4 << 20;
+        let (mut file, mut piece, mut hasher) = (File::open(path)?, Vec::new(), blake3::Hasher::new());
+        while file.by_ref().take(PIECE_BYTES).read_to_end(&mut piece)? > 0 {
+            hasher.update_rayon(&piece);
+            piece.clear();
+        }
+        Ok(hasher.finalize().into())
     }
 
     pub fn bytes(&self) -> [u8; 32] {

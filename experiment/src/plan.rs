@@ -11,6 +11,7 @@ use std::collections::{BTreeMap, HashSet};
 pub type Named = BTreeMap<String, Digest>;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Plan {
     pub sweep: String,
     /// Left open, the lab's precision applies.
@@ -23,6 +24,7 @@ pub struct Plan {
 
 /// One shard of one job: the unit that is scheduled and reused.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Node {
     /// The name that all shards of the job share.
     pub job: String,

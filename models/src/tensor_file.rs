@@ -33,7 +33,7 @@ pub fn read<M: DeserializeOwned>(bytes: &[u8]) -> Result<(Arrays, Option<M>)> {
     let (_, header) =
         SafeTensors::read_metadata(bytes).context("not a whole safetensors file; save it with `save_file`")?;
     let metadata = header.metadata().as_ref().and_then(|metadata| metadata.get(METADATA_KEY));
-    let metadata = metadata.map(|text| serde_json::from_str(text)).transpose().context("its metadata is damaged")?;
+    let metadata = serde_json::from_str(metadata.map_or("null", String::as_str)).context("its metadata is damaged")?;
     let mut arrays = Arrays::new();
     for (name, view) in SafeTensors::deserialize(bytes)?.iter() {
         let halves = view.data().as_chunks().0.iter().copied();

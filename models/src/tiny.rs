@@ -19,6 +19,7 @@ const FILLERS: [&str; 8] = ["the", "movie", "story", "was", "quite", "acting", "
 pub struct Tiny {
     pub layers: usize,
     pub width: usize,
+    pub inner: usize,
     pub heads: usize,
     pub positions: usize,
     pub seed: u64,
@@ -26,7 +27,7 @@ pub struct Tiny {
 
 impl Default for Tiny {
     fn default() -> Tiny {
-        Tiny { layers: 3, width: 48, heads: 2, positions: 128, seed: 1 }
+        Tiny { layers: 3, width: 48, inner: 192, heads: 2, positions: 128, seed: 1 }
     }
 }
 
@@ -37,6 +38,7 @@ impl Tiny {
         let vocabulary = write_tokenizer(&folder.join("tokenizer.json"))?;
         let config = json!({
             "model_type": "gpt2", "n_layer": self.layers, "n_head": self.heads, "n_embd": self.width,
+            "n_inner": self.inner,
             "n_positions": self.positions, "vocab_size": vocabulary, "eos_token_id": vocabulary - 1,
         });
         fs::write(folder.join("config.json"), config.to_string())?;

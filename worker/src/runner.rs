@@ -136,6 +136,7 @@ fn caught(work: impl FnOnce() -> Result<()>) -> Result<()> {
 }
 
 fn is_out_of_memory(error: &anyhow::Error) -> bool {
-    let signs = ["out of memory", "can't allocate memory", "bad_alloc"];
+    // The last is all that oneDNN says when it has no memory for a kernel.
+    let signs = ["out of memory", "can't allocate memory", "bad_alloc", "could not create a primitive"];
     error.downcast_ref::<Thrown>().is_some_and(|Thrown(text)| signs.iter().any(|sign| text.contains(sign)))
 }

@@ -19,9 +19,8 @@ pub struct Admission {
     /// It has passed [`Plan::check`].
     pub plan: Arc<Plan>,
     pub priority: i32,
-    /// Set when a restarted coordinator takes the run up again: the nodes that were cancelled. A new submission
-    /// instead gives cancelled and failed jobs another chance.
-    pub resumed: Option<HashSet<usize>>,
+    /// Nodes that stay cancelled, when a restarted coordinator takes the run up again.
+    pub cancelled: HashSet<usize>,
 }
 
 #[derive(Clone, Debug)]

@@ -84,6 +84,8 @@ pub struct Scheduler {
     last_attempt: AttemptId,
     now: Duration,
     last_tick: Duration,
+    /// While runs are taken up again after a restart, which asks for nothing new.
+    is_resuming: bool,
     effects: Vec<Effect>,
 }
 
@@ -102,6 +104,7 @@ impl Scheduler {
             last_attempt,
             now: Duration::ZERO,
             last_tick: Duration::ZERO,
+            is_resuming: true,
             effects: Vec::new(),
         };
         for (attempt, key, worker) in &running {
@@ -112,6 +115,7 @@ impl Scheduler {
         }
         runs.into_iter().for_each(|admission| scheduler.admit(admission));
         scheduler.drop_unwanted(running.into_iter().map(|(_, key, _)| key), Ending::Lost);
+        scheduler.is_resuming = false;
         let effects = std::mem::take(&mut scheduler.effects);
         (scheduler, effects)
     }

@@ -47,7 +47,7 @@ impl Run {
                 paths[dependency] = paths[dependency].max(paths[index]);
             }
         }
-        let is_cancelled = |index| admission.resumed.as_ref().is_some_and(|cancelled| cancelled.contains(&index));
+        let is_cancelled = |index| admission.cancelled.contains(&index);
         let state = |index| {
             if is_cancelled(index) {
                 NodeState::Cancelled
@@ -111,9 +111,6 @@ impl Scheduler {
         }
         self.runs.insert(admission.id, Run::new(&admission));
         self.key_free_nodes(admission.id);
-        if admission.resumed.is_none() {
-            self.forgive_failures(admission.id);
-        }
         // Only now, so that a job which both revisions have keeps running.
         self.drop_unwanted(released, Ending::Cancelled);
     }
@@ -172,6 +169,7 @@ impl Scheduler {
     fn key(&mut self, id: RunId, mut free: Vec<usize>) {
         let Some(run) = self.runs.get_mut(&id) else { return };
         let Some(precision) = run.precision(self.precision) else { return };
+        let mut asked_again = Vec::new();
         while let Some(node) = free.pop() {
             let Some(inputs) = run.inputs(node) else {
                 run.states[node] = NodeState::Starved;
@@ -184,25 +182,24 @@ impl Scheduler {
                 free.extend(run.complete(node, outputs.clone(), true));
                 continue;
             }
-            let given_up = self.histories.get(&key).is_some_and(|history| history.given_up.is_some());
-            let state = if given_up { WorkState::GivenUp } else { WorkState::Ready { since: self.now } };
+            let is_given_up = self.histories.get(&key).is_some_and(|history| history.given_up.is_some());
+            let state = if is_given_up { WorkState::GivenUp } else { WorkState::Ready { since: self.now } };
+            asked_again.extend((is_given_up && !self.is_resuming).then_some(key));
             let work = self.work.entry(key).or_insert(Work { users: Vec::new(), state });
             work.users.push((id, node));
             run.states[node] = NodeState::Keyed(key);
             run.set_ready(node, matches!(work.state, WorkState::Ready { .. }));
         }
+        asked_again.into_iter().for_each(|key| self.forgive(key));
     }
 
-    fn forgive_failures(&mut self, id: RunId) {
-        for state in self.runs[&id].states.clone() {
-            if let NodeState::Keyed(key) = state
-                && let Some(history) = self.histories.get_mut(&key)
-                && history.given_up.take().is_some()
-            {
-                history.failures = 0;
-                self.store(Change::GivenUp { key, cause: None });
-                self.set_state(key, WorkState::Ready { since: self.now });
-            }
+    /// Work that was given up gets another chance whenever a node newly asks for it.
+    fn forgive(&mut self, key: Digest) {
+        let history = self.histories.entry(key).or_default();
+        if history.given_up.take().is_some() {
+            history.failures = 0;
+            self.store(Change::GivenUp { key, cause: None });
+            self.set_state(key, WorkState::Ready { since: self.now });
         }
     }
 

@@ -62,14 +62,14 @@ impl Store {
         for Revision { id, sweep, number, plan, priority, .. } in resumed {
             let cancelled = query_scalar("SELECT node FROM nodes WHERE revision = ? AND cancelled").bind(id);
             let cancelled: Vec<u32> = cancelled.fetch_all(&mut *database).await?;
-            let resumed = Some(cancelled.into_iter().map(|node| node as usize).collect());
+            let cancelled = cancelled.into_iter().map(|node| node as usize).collect();
             match read_plan(artifacts, *plan) {
                 Ok(plan) => past.runs.push(Admission {
                     id: *id,
                     number: *number,
                     plan: Arc::new(plan),
                     priority: *priority,
-                    resumed,
+                    cancelled,
                 }),
                 Err(error) => eprintln!("the sweep `{sweep}` is left out until it is submitted again: {error:#}"),
             }

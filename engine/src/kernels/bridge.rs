@@ -78,10 +78,10 @@ pub fn pack_weight(weight: &Tensor) -> Tensor {
     produce(|out| unsafe { pl_pack_weight(weight.as_ptr(), out) })
 }
 
-/// Autograd does not see this product.
-pub fn linear(x: &Tensor, packed: &Tensor, bias: Option<&Tensor>) -> Tensor {
+/// `weight` may be packed or plain. Autograd does not see this product.
+pub fn linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Tensor {
     // SAFETY: the tensors outlive the call, and the bridge allows a null bias.
-    produce(|out| unsafe { pl_linear(x.as_ptr(), packed.as_ptr(), bias.map_or(null(), Tensor::as_ptr), out) })
+    produce(|out| unsafe { pl_linear(x.as_ptr(), weight.as_ptr(), bias.map_or(null(), Tensor::as_ptr), out) })
 }
 
 /// Tells autograd that `outputs` came from `inputs`, and that `backward` turns the gradients of those that were used

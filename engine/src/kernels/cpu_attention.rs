@@ -5,7 +5,9 @@
 
 use super::attention::Attention;
 use super::bridge::{parallel_for, with_backward};
-use super::lanes::{BLOCK, LANES, Lanes, Number, Rows, Strided, add_product, convert, exp, for_kind, lanes};
+use super::lanes::{
+    BLOCK, Buffer, LANES, Lanes, Number, Rows, Strided, add_product, convert, exp, for_kind, keep_loop_scalar, lanes,
+};
 use crate::pack::{Queries, Span};
 use crate::runtime::download;
 use multiversion::multiversion;
@@ -107,7 +109,7 @@ impl Call {
 
 /// Rows of one head's width, in f32.
 struct Matrix {
-    values: Vec<Lanes>,
+    values: Buffer,
     /// Groups of lanes to a row.
     groups: usize,
     width: usize,
@@ -116,7 +118,7 @@ struct Matrix {
 impl Matrix {
     fn new(rows: usize, width: usize) -> Matrix {
         let groups = width.div_ceil(LANES);
-        Matrix { values: vec![[0.0; LANES]; rows.next_multiple_of(BLOCK) * groups], groups, width }
+        Matrix { values: Buffer::filled(0.0, rows.next_multiple_of(BLOCK) * groups), groups, width }
     }
 
     #[inline(always)]
@@ -134,12 +136,12 @@ impl Matrix {
 struct Tile {
     rows: Range<usize>,
     by_row: Matrix,
-    by_lane: Vec<Lanes>,
+    by_lane: Buffer,
 }
 
 impl Tile {
     fn new(width: usize) -> Tile {
-        Tile { rows: 0..0, by_row: Matrix::new(LANES, width), by_lane: vec![[0.0; LANES]; width] }
+        Tile { rows: 0..0, by_row: Matrix::new(LANES, width), by_lane: Buffer::filled(0.0, width) }
     }
 
     #[inline(always)]
@@ -147,7 +149,7 @@ impl Tile {
         for (lane, row) in rows.clone().enumerate() {
             let widened = self.by_row.row(lane);
             convert(widened, source.read(row, columns.clone()));
-            self.by_lane.iter_mut().zip(widened).for_each(|(lanes, value)| lanes[lane] = *value);
+            fill_lane(&mut self.by_lane, lane, widened);
         }
         self.rows = rows;
     }
@@ -168,6 +170,14 @@ impl Tile {
     }
 }
 
+#[inline(always)]
+fn fill_lane(groups: &mut [Lanes], lane: usize, values: &[f32]) {
+    for (group, value) in groups.iter_mut().zip(values) {
+        keep_loop_scalar();
+        group[lane] = *value;
+    }
+}
+
 /// One thread's view of one head.
 struct Head<'a, T> {
     inputs: &'a Inputs<'a, T>,
@@ -176,8 +186,8 @@ struct Head<'a, T> {
     values: Matrix,
     queries: Tile,
     /// `[key][lane]`, like the dropout factors.
-    weights: Vec<Lanes>,
-    factors: Vec<Lanes>,
+    weights: Buffer,
+    factors: Buffer,
     mixed: Matrix,
 }
 
@@ -190,8 +200,8 @@ impl<'a, T: Number> Head<'a, T> {
             keys: Matrix::new(keys, inputs.head_width),
             values: Matrix::new(keys, inputs.head_width),
             queries: Tile::new(inputs.head_width),
-            weights: vec![[0.0; LANES]; keys],
-            factors: vec![[1.0; LANES]; keys],
+            weights: Buffer::filled(0.0, keys),
+            factors: Buffer::filled(1.0, keys),
             mixed: Matrix::new(LANES, inputs.head_width),
         }
     }
@@ -245,7 +255,7 @@ impl<'a, T: Number> Head<'a, T> {
         if let Some((table, starts, stride)) = &self.inputs.dropout {
             for (lane, row) in rows.enumerate() {
                 let start = starts[row] as usize + self.number * stride;
-                self.factors.iter_mut().zip(table.read(0, start..start + keys)).for_each(|(to, from)| to[lane] = *from);
+                fill_lane(&mut self.factors, lane, table.read(0, start..start + keys));
             }
         }
         keys
@@ -253,7 +263,7 @@ impl<'a, T: Number> Head<'a, T> {
 
     #[inline(always)]
     fn drop_out(&mut self, keys: usize) {
-        for (weights, factors) in self.weights[..keys].iter_mut().zip(&self.factors) {
+        for (weights, factors) in self.weights[..keys].iter_mut().zip(&*self.factors) {
             *weights = lanes(|i| weights[i] * factors[i]);
         }
     }
@@ -303,7 +313,7 @@ fn forward<T: Number>(inputs: &Inputs<T>, output: &Rows<T>, heads: Range<usize>)
 fn backward<T: Number>(inputs: &Inputs<T>, gradients: &Gradients<T>, heads: Range<usize>) {
     let mut head = Head::new(inputs);
     let mut at_output = Tile::new(inputs.head_width);
-    let mut at_scores = head.weights.clone();
+    let mut at_scores = Buffer::filled(0.0, head.weights.len());
     let mut at_memory = [(); 2].map(|()| Matrix::new(at_scores.len(), inputs.head_width));
     let scale = (inputs.head_width as f32).sqrt().recip();
     for number in heads {
@@ -320,11 +330,11 @@ fn backward<T: Number>(inputs: &Inputs<T>, gradients: &Gradients<T>, heads: Rang
 
                 // Through the softmax: w ∘ (g − w·g), where g is the gradient at the weights w.
                 let mut mean = [0.0; LANES];
-                for ((g, w), factors) in at_scores[..keys].iter_mut().zip(&head.weights).zip(&head.factors) {
+                for ((g, w), factors) in at_scores[..keys].iter_mut().zip(&*head.weights).zip(&*head.factors) {
                     *g = lanes(|i| g[i] * factors[i]);
                     mean = lanes(|i| w[i].mul_add(g[i], mean[i]));
                 }
-                for (g, w) in at_scores[..keys].iter_mut().zip(&head.weights) {
+                for (g, w) in at_scores[..keys].iter_mut().zip(&*head.weights) {
                     *g = lanes(|i| w[i] * (g[i] - mean[i]) * scale);
                 }
                 head.drop_out(keys);

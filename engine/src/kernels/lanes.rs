@@ -11,8 +11,46 @@ pub type Lanes = [f32; LANES];
 /// The rows of a product that are summed at once. Its operands are padded to a multiple of this.
 pub const BLOCK: usize = 8;
 
+/// Stops the compiler from vectorising the enclosing loop. Left to itself it would gather across that loop's rounds,
+/// which is ten times slower than vectorising across the lanes inside each.
+#[inline(always)]
+pub fn keep_loop_scalar() {
+    // SAFETY: it emits no instruction.
+    unsafe { std::arch::asm!("", options(nomem, nostack, preserves_flags)) };
+}
+
+/// Groups of lanes that each fill one cache line, so that no load straddles two.
+pub struct Buffer {
+    values: Vec<f32>,
+    start: usize,
+}
+
+impl Buffer {
+    pub fn filled(value: f32, groups: usize) -> Buffer {
+        let values = vec![value; (groups + 1) * LANES - 1];
+        Buffer { start: values.as_ptr().align_offset(size_of::<Lanes>()) % LANES, values }
+    }
+}
+
+impl std::ops::Deref for Buffer {
+    type Target = [Lanes];
+
+    #[inline(always)]
+    fn deref(&self) -> &[Lanes] {
+        self.values[self.start..].as_chunks().0
+    }
+}
+
+impl std::ops::DerefMut for Buffer {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut [Lanes] {
+        self.values[self.start..].as_chunks_mut().0
+    }
+}
+
 #[inline(always)]
 pub fn lanes(mut value: impl FnMut(usize) -> f32) -> Lanes {
+    keep_loop_scalar();
     let mut lanes = [0.0; LANES];
     for (index, lane) in lanes.iter_mut().enumerate() {
         *lane = value(index);

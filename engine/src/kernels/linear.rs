@@ -6,6 +6,15 @@ use super::gelu::gelu;
 use std::{cell::OnceCell, rc::Rc};
 use tch::Tensor;
 
+/// `x · weightᵀ` in f32, for a weight that changes. Autograd does not see it. With few rows, oneDNN is three times as
+/// fast at this as the BLAS behind `matmul`.
+pub fn product(x: &Tensor, weight: &Tensor, kernels: Kernels) -> Tensor {
+    match kernels {
+        Kernels::Plain => x.detach().matmul(&weight.detach().tr()),
+        Kernels::Cpu => bridge::linear(x, weight, None),
+    }
+}
+
 pub struct Linear {
     weight: Weight,
     bias: Option<Tensor>,

@@ -71,7 +71,7 @@ impl<'a> Trainer<'a> {
             }
             let trainable = Trainable::new(model, training, *seed);
             let recent_loss = Tensor::zeros([], (Kind::Float, model.runtime.device));
-            let kept = trainable.prefix().detach().copy();
+            let kept = trainable.prefix();
             Learner { trainee, trainable, order: None, recent_loss, kept, history: History::default() }
         });
         Trainer { classifier, learners: learners.collect() }
@@ -112,9 +112,10 @@ impl<'a> Trainer<'a> {
         Ok(looks)
     }
 
-    /// The steps taken by the trainee that has taken most.
-    pub fn steps(&self) -> usize {
-        self.learners.iter().map(|learner| learner.history.steps).max().unwrap_or(0)
+    /// The steps taken by the trainee that has taken most, and their seconds.
+    pub fn position(&self) -> (usize, f64) {
+        let furthest = self.learners.iter().map(|learner| &learner.history).max_by_key(|history| history.steps);
+        furthest.map_or((0, 0.0), |history| (history.steps, history.seconds))
     }
 
     /// The prefix that each trainee keeps, and how its training went.
@@ -164,7 +165,7 @@ fn step(classifier: &Classifier, learners: &mut [&mut Learner], go_on: &dyn Fn()
         learner.history.steps += 1;
         let step = Step { number: learner.history.steps, lr, epsilon: training.epsilon };
         let own = gradient.narrow(0, context.start as i64, context.len() as i64);
-        learner.trainable.step(&prefixes[index], &own, training.clip, step);
+        learner.trainable.step(&own, training.clip, step);
         learner.recent_loss += losses.get(index as i64);
     }
     Ok(())
@@ -208,7 +209,7 @@ impl<'a> Learner<'a> {
 
     fn look(&mut self, classifier: &Classifier, progress: Progress) -> Result<Look> {
         let (step, dev, training) = (self.history.steps, self.trainee.dev, self.training());
-        let prefix = Prefix { keys_values: self.trainable.prefix().detach().copy(), answer: training.answer };
+        let prefix = Prefix { keys_values: self.trainable.prefix(), answer: training.answer };
         let (dev_loss, dev_accuracy) = classifier.judge(&prefix, &[dev], progress)?[0];
 
         let since = step - self.history.curve.last().map_or(0, |look| look.step);

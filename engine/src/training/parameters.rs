@@ -2,6 +2,7 @@
 
 use crate::adam::{Step, Trained};
 use crate::gpt2::Gpt2;
+use crate::kernels::{Kernels, linear::product};
 use crate::runtime::{gradients, upload};
 use itertools::Itertools;
 use prefixlab_experiment::methods::{Parameters, Training};
@@ -12,10 +13,13 @@ use tch::{Kind, Tensor};
 
 const DIRECT_SPREAD: f32 = 0.1;
 const HIDDEN: usize = 512;
+/// So many rows of the last layer's gradient stay in a CPU's cache.
+const CACHED_ROWS: i64 = 512;
 
 pub struct Trainable {
     pub tensors: Vec<Trained>,
     layers: i64,
+    kernels: Kernels,
 }
 
 impl Trainable {
@@ -47,7 +51,7 @@ impl Trainable {
                 upload(&values.collect_vec(), model.runtime.device).view([rows as i64, columns as i64]).detach(),
             )
         });
-        Trainable { tensors: tensors.collect(), layers: model.config.layers as i64 }
+        Trainable { tensors: tensors.collect(), layers: model.config.layers as i64, kernels: model.runtime.kernels }
     }
 
     pub fn count(&self) -> u64 {
@@ -56,25 +60,86 @@ impl Trainable {
 
     /// `[length, layers, 2 * width]`
     pub fn prefix(&self) -> Tensor {
-        let flat = match &self.values()[..] {
-            [embeddings, w1, b1, w2, b2] => b2.addmm(&b1.addmm(embeddings, &w1.tr()).tanh(), &w2.tr()),
-            direct => direct[0].shallow_clone(),
+        let flat = match &self.tensors[..] {
+            [.., w2, b2] => product(&self.hidden(), &w2.value, self.kernels) + b2.value.detach(),
+            direct => direct[0].value.detach().copy(),
         };
         flat.unflatten(1, [self.layers, -1])
     }
 
-    /// One step, from the gradient at a `prefix` that [`Self::prefix`] gave. `clip` is the largest norm, or 0.
-    pub fn step(&self, prefix: &Tensor, gradient: &Tensor, clip: f64, step: Step) {
-        let mut gradients = gradients(&(prefix * gradient).sum(Kind::Float), &self.values());
-        if clip > 0.0 {
-            let norm = Tensor::stack(&gradients.iter().map(Tensor::norm).collect_vec(), 0).norm();
-            let factor = (clip / (norm + 1e-6f64)).clamp_max(1.0);
-            gradients.iter_mut().for_each(|gradient| *gradient *= &factor);
+    /// One step, from the gradient at the prefix. `clip` is the largest gradient norm, or 0.
+    pub fn step(&self, at_prefix: &Tensor, clip: f64, step: Step) {
+        let g = at_prefix.flatten(1, -1);
+        let clipping = |squared_norm: &dyn Fn() -> Tensor| {
+            (clip > 0.0).then(|| (clip / (squared_norm().sqrt() + 1e-6f64)).clamp_max(1.0))
+        };
+        let scaled = |x: &Tensor, factor: &Option<Tensor>| {
+            factor.as_ref().map_or_else(|| x.shallow_clone(), |factor| x * factor)
+        };
+        let squares = |x: &Tensor| x.square().sum(Kind::Float);
+        let [embeddings, w1, b1, w2, b2] = &self.tensors[..] else {
+            return self.tensors[0].step(&scaled(&g, &clipping(&|| squares(&g))), step);
+        };
+
+        let hidden = self.hidden();
+        let through_w2 = (&hidden * product(&g, &w2.value.tr(), self.kernels)).sum(Kind::Float);
+        let mut small = gradients(&through_w2, &[embeddings, w1, b1].map(|tensor| &tensor.value));
+        small.push(g.sum_dim_intlist(0, true, Kind::Float));
+        // The gradient of w2, which is nearly all the parameters, is gᵀ·hidden. On the CPU it is never formed whole:
+        // its norm follows from the two small Gram matrices, and each block of it goes straight into Adam.
+        let hidden = hidden.detach();
+        let of_w2 = || (g.matmul(&g.tr()) * hidden.matmul(&hidden.tr())).sum(Kind::Float);
+        let factor = clipping(&|| small.iter().map(squares).sum::<Tensor>() + of_w2());
+        for (tensor, gradient) in [embeddings, w1, b1, b2].into_iter().zip(&small) {
+            tensor.step(&scaled(gradient, &factor), step);
         }
-        self.tensors.iter().zip(&gradients).for_each(|(tensor, gradient)| tensor.step(gradient, step));
+        let rows = if self.kernels == Kernels::Cpu { CACHED_ROWS } else { g.size()[1] };
+        let hidden = scaled(&hidden, &factor).tr().contiguous();
+        for (block, first) in g.tr().contiguous().split(rows, 0).iter().zip((0..).step_by(rows as usize)) {
+            w2.step_rows(first, &product(block, &hidden, self.kernels), step);
+        }
     }
 
-    fn values(&self) -> Vec<&Tensor> {
-        self.tensors.iter().map(|tensor| &tensor.value).collect()
+    /// The network's first layer.
+    fn hidden(&self) -> Tensor {
+        let [embeddings, w1, b1] = [0, 1, 2].map(|index| &self.tensors[index].value);
+        b1.addmm(embeddings, &w1.tr()).tanh()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use tch::nn::{self, OptimizerConfig};
+
+    #[test]
+    fn the_network_steps_as_it_does_under_autograd_and_libtorchs_adam() {
+        for (kernels, clip) in [(Kernels::Cpu, 0.0), (Kernels::Cpu, 0.5), (Kernels::Plain, 0.5)] {
+            tch::manual_seed(1);
+            let draw = |shape: [i64; 2]| Tensor::randn(shape, tch::kind::FLOAT_CPU) * 0.3;
+            let store = nn::VarStore::new(tch::Device::Cpu);
+            let shapes = [[3, 8], [16, 8], [1, 16], [1200, 16], [1, 1200]];
+            let plain = shapes.map(|shape| store.root().var_copy(&format!("{shape:?}"), &draw(shape)));
+            let ours = Trainable {
+                tensors: plain.iter().map(|it| Trained::new(it.detach().copy())).collect(),
+                layers: 2,
+                kernels,
+            };
+            let mut adam = nn::Adam { eps: 1e-3, ..Default::default() }.build(&store, 0.01).unwrap();
+            let [embeddings, w1, b1, w2, b2] = &plain;
+            let prefix = || (embeddings.matmul(&w1.tr()) + b1).tanh().matmul(&w2.tr()) + b2;
+
+            for number in 1..=4 {
+                let at_prefix = draw([3, 1200]);
+                let loss = (prefix() * &at_prefix).sum(Kind::Float);
+                if clip > 0.0 {
+                    adam.backward_step_clip_norm(&loss, clip)
+                } else {
+                    adam.backward_step(&loss)
+                }
+                ours.step(&at_prefix.view([3, 2, -1]), clip, Step { number, lr: 0.01, epsilon: 1e-3 });
+            }
+            assert!(ours.prefix().flatten(1, -1).allclose(&prefix(), 0.0, 1e-5, false), "{kernels:?}, clip {clip}");
+        }
     }
 }

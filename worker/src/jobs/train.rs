@@ -96,7 +96,7 @@ fn resume(job: &Job, trainer: &mut Trainer) -> Result<()> {
     match job.checkpoint.map(|checkpoint| job.transfer.read(checkpoint, job.task)) {
         Some(Ok(bytes)) => {
             trainer.restore(&bytes)?;
-            job.task.log(format!("resumed after step {}", trainer.steps()));
+            job.task.log(format!("resumed {}", position(trainer)));
         }
         Some(Err(error)) => job.task.log(format!("starting over, since the checkpoint is lost: {error:#}")),
         None => {}
@@ -111,8 +111,13 @@ fn save(job: &mut Job, trainer: &Trainer) -> Result<()> {
         attempt: job.task.assignment.attempt,
         digest: digest.to_string(),
     })));
-    job.task.log(format!("saved a checkpoint after step {}", trainer.steps()));
+    job.task.log(format!("saved a checkpoint {}", position(trainer)));
     Ok(())
+}
+
+fn position(trainer: &Trainer) -> String {
+    let (steps, seconds) = trainer.position();
+    format!("after step {steps} and {seconds:.3} s of training")
 }
 
 fn describe(look: &Look, member: &Member) -> String {
@@ -128,11 +133,12 @@ fn warn_of_doubts(job: &mut Job, member: &Member, accuracy: f64, (train, dev): &
     if wilson((accuracy * dev.len() as f64).round() as u64, dev.len() as u64).0 <= majority {
         job.report.warn(format!(
             "the prefix (seed {}, lr {}) ended at chance: {:.1}% on the dev rows, where the commonest label gives {:.1}%; \
-             train longer, or try a smaller `lr`",
+             train longer, or try a smaller {}",
             member.seed,
             member.training.lr,
             100.0 * accuracy,
-            100.0 * majority
+            100.0 * majority,
+            if member.training.adversary.is_some() { "`radius` or `lr`" } else { "`lr`" }
         ));
     }
     let cut = train.iter().filter(|row| row.input.cut).count();
