@@ -1,0 +1,52 @@
+# Everything that these targets install goes into .tools/, and needs no root.
+
+PYTHON ?= python3
+# `small` links and runs on the CPU. `full` adds CUDA; ask for it on a login node that has no GPU of its own.
+TORCH ?= $(shell if [ -e .tools/libtorch/full ] || nvidia-smi -L >/dev/null 2>&1; then echo full; else echo small; fi)
+
+TORCH_full := torch==2.11.0
+TORCH_small := --no-deps $(TORCH_full) nvidia-cuda-cupti==13.0.85 nvidia-cuda-runtime==13.0.96
+CARGO_FLAGS := --release --workspace --locked
+export LIBTORCH := $(CURDIR)/.tools/libtorch/torch
+
+.PHONY: build demo test lint bench
+
+build: .tools/libtorch/$(TORCH)
+	cargo build $(CARGO_FLAGS)
+
+demo: build demo/test.jsonl
+	target/release/prefixlab run examples/demo.toml
+	@cat examples/after-demo.txt
+
+test: build
+	cargo test $(CARGO_FLAGS)
+
+lint: .tools/libtorch/$(TORCH) .tools/lint/installed
+	cargo fmt --all --check
+	cargo clippy $(CARGO_FLAGS) --all-targets -- --deny warnings
+	.tools/lint/bin/ruff format --check bench examples
+	.tools/lint/bin/ruff check bench examples
+	.tools/lint/bin/mypy bench examples
+
+# BENCH holds options for bench/speed.py, such as BENCH="--model distilbert/distilgpt2".
+bench: build demo/test.jsonl .tools/peer/installed
+	cargo build $(CARGO_FLAGS) --example coordinator_speed
+	.tools/peer/bin/python bench/speed.py --data demo/test.jsonl $(BENCH)
+	@echo
+	@target/release/examples/coordinator_speed
+
+demo/test.jsonl: examples/demo_data.py
+	$(PYTHON) examples/demo_data.py demo
+
+.tools/libtorch/small .tools/libtorch/full:
+	rm -rf .tools/libtorch
+	$(PYTHON) -m pip install --quiet --no-compile --target .tools/libtorch $(TORCH_$(@F))
+	touch $@
+
+PACKAGES_peer := $(TORCH_full) transformers==5.27.1 peft==0.22.0 safetensors
+PACKAGES_lint := ruff==0.17.8 mypy==2.5.0
+
+.tools/%/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile $(PACKAGES_$*)
+	touch $@

@@ -1,0 +1,205 @@
+#!/usr/bin/env python3
+"""Times each kind of job through `prefixlab run`, and the tuned peer on the same rows, and prints a table."""
+
+import argparse
+import json
+import statistics
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import lab
+import torch
+from safetensors.torch import save_file
+from transformers import AutoConfig
+
+PREFIX_LENGTH = 10
+TUNING_STEPS = 10
+FROM_FILE = '[prefixes.file]\npath = "prefix.safetensors"\n'
+# The peer's recipe. Dev rows are scored once, outside the time that is compared.
+PAPER = 'recipe = "paper"\nepochs = 1\neval_every = 1000\n'
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    title: str
+    rows: int
+    tables: str
+    # Which rows of `timings` are the job's.
+    pattern: str
+    # The peer's arguments, where it has such a job.
+    peer: str | None
+    seeds: int = 1
+
+
+def training(name: str, title: str, rows: int, batch: int, pgd: int = 0, seeds: int = 1) -> Job:
+    table = f"[prefixes.adversarial]\npgd_steps = {pgd}" if pgd else "[prefixes.standard]"
+    tables = f"{table}\n{PAPER}batch = {batch}\ntogether = true\n"
+    return Job(name, title, rows, tables, "train:%", f"train --batch {batch} --pgd {pgd}", seeds)
+
+
+JOBS = [
+    Job("score", "score 256 rows", 256, FROM_FILE, "evaluate:%", "score"),
+    Job("queries", "attack queries, 16 rows", 16, FROM_FILE, "evaluate:%", "attack"),
+    Job(
+        "robust",
+        "robust tuning, 64 rows",
+        64,
+        FROM_FILE + "[defences.robust-prefix]\nlr = 0.05\nbatch = 32\n",
+        "evaluate:%/robust-prefix",
+        "robust --batch 32",
+    ),
+    training("train4", "training, 64 rows, batch 4", 64, 4),
+    training("train32", "training, 64 rows, batch 32", 64, 32),
+    training("pgd", "PGD-10, 16 rows, batch 4", 16, 4, pgd=10),
+    training("seeds", "8 seeds together, 64 rows, batch 4", 64, 4, seeds=8),
+    Job("collect", "collection, 128 rows", 128, FROM_FILE + "[defences.robust-prefix]\nlr = 0\n", "collect:%", None),
+    Job("textbugger", "TextBugger, 16 rows", 16, FROM_FILE + "[attacks.textbugger]\n", "attack:%", None),
+    Job("uat", "trigger search, 8 rows", 8, FROM_FILE + "[attacks.uat]\nepochs = 1\nbeam = 2\n", "search:%", None),
+]
+
+
+@dataclass(frozen=True)
+class Measured:
+    seconds: float
+    peak_memory_bytes: int
+    tokens: int = 0
+
+
+class Bench:
+    def __init__(self, args: argparse.Namespace, folder: Path) -> None:
+        self.args, self.folder = args, folder
+        self.rows = lab.read_rows(args.data)
+        self.labels = sorted({row["label"] for row in self.rows})
+        self.config = AutoConfig.from_pretrained(args.model)
+        width = 2 * self.config.n_layer * self.config.n_embd
+        prefix = 0.1 * torch.randn(PREFIX_LENGTH, width, generator=torch.Generator().manual_seed(1))
+        save_file({"prompt_embeddings": prefix}, folder / "prefix.safetensors")
+
+    def ours(self, job: Job) -> Measured:
+        rows = self.rows[: job.rows]
+        one_of_each = [next(row for row in self.rows if row["label"] == label) for label in self.labels]
+        test = one_of_each if job.pattern.startswith(("train", "collect", "search")) else rows
+        lab.write_rows(self.folder / "train.jsonl", rows + (one_of_each if job.name == "uat" else []))
+        lab.write_rows(self.folder / "dev.jsonl", one_of_each)
+        lab.write_rows(self.folder / "test.jsonl", without_each_word(rows) if job.name == "queries" else test)
+        sweep = self.folder / "bench.toml"
+        sweep.write_text(
+            f"model = {json.dumps(self.args.model)}\nseed = {list(range(1, job.seeds + 1))}\n"
+            f'precision = "{self.args.precision}"\n'
+            '[tasks.bench]\ntrain = "train.jsonl"\ndev = "dev.jsonl"\ntest = "test.jsonl"\n'
+            f"template = {json.dumps('{text} ' + self.args.question)}\nlabels = {json.dumps(self.labels)}\n{job.tables}"
+        )
+        with tempfile.TemporaryDirectory(dir=self.folder) as name:
+            lab.run(sweep, Path(name), "--device", self.args.device)
+            sums = "sum(compute_seconds) AS seconds, max(peak_memory_bytes) AS peak_memory_bytes, sum(tokens) AS tokens"
+            (found,) = lab.query(Path(name), f"SELECT {sums} FROM timings WHERE job LIKE '{job.pattern}'")
+            if job.pattern.startswith("train"):
+                found["seconds"] = lab.query(Path(name), "SELECT max(seconds) AS s FROM curves")[0]["s"]
+        return Measured(**found)
+
+    def peer(self, job: Job) -> Measured | None:
+        if job.peer is None or self.args.no_peer:
+            return None
+        args, dtype = self.args, {"bf16": "bfloat16", "f32": "float32"}[self.args.precision]
+        common = ["--tuned", "--dtype", dtype, "--model", args.model, "--data", args.data, "--device", args.device]
+        task = ["--rows", job.rows, "--question", args.question, "--labels", *self.labels]
+        printed = lab.output_of(sys.executable, Path(__file__).with_name("peer.py"), *job.peer.split(), *common, *task)
+        found = json.loads(printed.splitlines()[-1])
+        return Measured(found["seconds"], found["peak_memory_bytes"])
+
+    def product_flops(self, job: Job, tokens: int) -> float | None:
+        """The operations in the blocks' matrix products, for the tokens that prefixlab computed."""
+        block = 24 * self.config.n_embd**2
+        # The last block needs only keys and values, a sixth of its work, except at the answer.
+        whole = block * (self.config.n_layer - 5 / 6)
+        if job.name == "robust":
+            # A tuning step is the first block after its attention and the second's keys and values, both ways.
+            return float(tokens / (TUNING_STEPS + 1) * (whole + TUNING_STEPS * 2 * block * 11 / 12))
+        if job.name == "uat":
+            return None
+        return float(tokens * whole * (2 if job.pattern.startswith("train") else 1))
+
+
+def without_each_word(rows: list[lab.Row]) -> list[lab.Row]:
+    """The peer's attack queries."""
+    split = [(row["text"].split(), row["label"]) for row in rows]
+    return [{"text": " ".join(w[:i] + w[i + 1 :]), "label": label} for w, label in split for i in range(len(w))]
+
+
+def product_speed(device: str, precision: str, width: int) -> float:
+    """The best operations per second that libtorch reaches on one large product with weights laid out in advance."""
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    rows = 1024 if device == "cpu" else 16384
+    x, weight = (torch.randn(count, width, device=device).to(dtype) for count in (rows, 4 * width))
+    packed: Any = torch.ops.mkldnn._reorder_linear_weight(weight, None) if device == "cpu" else None
+    times = []
+    for _ in range(30):
+        start = time.perf_counter()
+        if packed is None:
+            torch.nn.functional.linear(x, weight)
+            torch.cuda.synchronize(device)
+        else:
+            torch.ops.mkldnn._linear_pointwise(x, packed, None, "none", [], "")
+        times.append(time.perf_counter() - start)
+    return 8 * rows * width**2 / min(times)
+
+
+def median(runs: list[Measured]) -> Measured:
+    middle = statistics.median_low(run.seconds for run in runs)
+    return next(run for run in runs if run.seconds == middle)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="JSON Lines with `text` and `label`")
+    parser.add_argument("--question", default="is this review negative or positive ?")
+    parser.add_argument("--model", default="openai-community/gpt2-medium")
+    parser.add_argument("--device", default="cuda:0" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--precision", choices=["bf16", "f32"], default="bf16")
+    parser.add_argument("--jobs", nargs="+", choices=[job.name for job in JOBS], default=[job.name for job in JOBS])
+    parser.add_argument("--repeats", type=int, default=1, help="runs of each side, in turn; the median is shown")
+    parser.add_argument("--no-peer", action="store_true")
+    args = parser.parse_args()
+    if Path(args.model).is_dir():
+        args.model = str(Path(args.model).resolve())
+
+    with tempfile.TemporaryDirectory() as folder:
+        bench = Bench(args, Path(folder))
+        ceiling = product_speed(args.device, args.precision, bench.config.n_embd)
+        print(
+            f"{args.model}, {args.data}, {args.device}, {args.precision}; products reach {ceiling / 1e9:.0f} GFLOP/s\n"
+        )
+        print("| job | prefixlab | tuned peer | speed-up | share of product speed | peak memory | peer's |")
+        print("|---|--:|--:|--:|--:|--:|--:|")
+        for job in (job for job in JOBS if job.name in args.jobs):
+            pairs = [(bench.ours(job), bench.peer(job)) for _ in range(args.repeats)]
+            ours, peers = median([pair[0] for pair in pairs]), [pair[1] for pair in pairs if pair[1]]
+            flops = bench.product_flops(job, ours.tokens)
+            share = f"{flops / ceiling / ours.seconds:.0%}" if flops else ""
+            theirs, ratio, memory = "", "", ""
+            if peers:
+                peer = median(peers)
+                theirs = f"{job.seeds} x " * (job.seeds > 1) + f"{peer.seconds:.2f} s"
+                ratio, memory = (
+                    f"{job.seeds * peer.seconds / ours.seconds:.2f}x",
+                    f"{peer.peak_memory_bytes / 1e9:.1f} GB",
+                )
+            cells = [
+                job.title,
+                f"{ours.seconds:.2f} s",
+                theirs,
+                ratio,
+                share,
+                f"{ours.peak_memory_bytes / 1e9:.1f} GB",
+                memory,
+            ]
+            print("| " + " | ".join(cells) + " |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

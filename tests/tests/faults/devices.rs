@@ -1,0 +1,70 @@
+use super::*;
+use prefixlab_models::tiny::Tiny;
+use serde_json::json;
+
+#[test]
+fn memory_levels_off_over_twenty_jobs() {
+    let project = Project::default();
+    project.sweep("[prefixes.adversarial]\nrecipe = 'paper'\nmax_steps = 10\npgd_steps = 2");
+    project.edit("s.toml", "seed = 1", &format!("seed = {:?}", Vec::from_iter(1..=20)));
+    project.run();
+    let peaks = project.query("SELECT peak_memory_bytes FROM timings WHERE kind = 'train' ORDER BY started_at");
+    let peak = |job: usize| peaks[job][0].as_f64().unwrap();
+    assert!(peak(19) < 1.03 * peak(9) && peak(19) < 1.15 * peak(1), "{peaks}");
+}
+
+#[test]
+fn running_out_of_memory_cuts_packs_or_names_the_setting_and_the_next_job_runs() {
+    let project = Project::default();
+    // A token's activations take over 100 kB in each block.
+    Tiny { inner: 32768, width: 16, ..Tiny::default() }.write(&project.path("model")).unwrap();
+    let tables = "rows = { dev = 2 }\n[prefixes.standard]\nmax_steps = 1\n";
+    project.sweep(&format!("{tables}batch = 1"));
+    let (_server, worker) = (project.serve("--attempts 1"), project.worker());
+    project.write_rows("test.jsonl", &prefixlab_models::tiny::reviews(2, 3));
+    project.expect(0, "submit s.toml --wait");
+
+    let id = worker.worker();
+    let used = prefixlab_devices::proc_bytes(&format!("/proc/{id}/status"), "VmData").unwrap();
+    let limit = libc::rlimit { rlim_cur: used + (150 << 20), rlim_max: libc::RLIM_INFINITY };
+    // SAFETY: the pointers are to a live local and null.
+    assert_eq!(unsafe { libc::prlimit(id as i32, libc::RLIMIT_DATA, &limit, std::ptr::null_mut()) }, 0);
+    project.write_rows("test.jsonl", &prefixlab_models::tiny::reviews(600, 3));
+    project.sweep(&format!("{tables}batch = 100\n[defences.robust-prefix]\nlr = 0.1\nsteps = 1\nbatch = [600, 2]"));
+    let printed = project.expect(1, "submit s.toml --wait");
+    assert!(
+        printed.err.contains("packs were cut from 512 to") && printed.err.contains("lower the defence's `batch`"),
+        "{}",
+        printed.err
+    );
+    assert_eq!(
+        project.query("SELECT variant, settings ->> '$.prefix.batch' FROM results"),
+        json!([["", 100], ["robust-prefix.batch=2", 100]])
+    );
+    assert_eq!(worker.worker(), id);
+}
+
+#[test]
+fn only_visible_gpus_are_used_and_a_missing_one_is_an_error() {
+    let project = Project::default();
+    project.sweep("[prefixes.standard]\nmax_steps = 5");
+    project.library("cuda_driver.c", "libcuda.so.1");
+    let with = |visible: &str, options: &str| {
+        let mut command = project.command(&format!("run s.toml {options}"));
+        Project::output(command.env("LD_LIBRARY_PATH", project.path("")).env("CUDA_VISIBLE_DEVICES", visible))
+    };
+    assert!(with("1,3", "--dry-run").out.contains("on 2 x Stand-in GPU 1"));
+    assert!(with("1,3", "--dry-run --device cuda:1").out.contains("on 1 x Stand-in GPU 3"));
+    assert!(with("", "--dry-run").out.contains("(CPU x"));
+    let refusals = [
+        ("1,3", "--device cuda:2", "2 GPUs are visible"),
+        ("", "--device cuda", "0 GPUs are visible"),
+        ("7", "", "no GPU is visible"),
+        ("0", "", "cannot work"),
+    ];
+    for (visible, options, expected) in refusals {
+        let printed = with(visible, options);
+        assert!(printed.status == Some(2) && printed.err.contains(expected), "{}", printed.err);
+    }
+    assert_eq!(project.query("SELECT * FROM timings"), json!([]));
+}
