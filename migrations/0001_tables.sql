@@ -169,5 +169,6 @@ CREATE TABLE training_records (
     dev_accuracy REAL,
     prefix TEXT,
     curve TEXT NOT NULL,
+    peak_memory_bytes INTEGER NOT NULL,
     PRIMARY KEY (work, member)
 );

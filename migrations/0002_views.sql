@@ -48,7 +48,7 @@ WHERE c.role = 'test' AND c.rows IS NOT NULL;
 CREATE VIEW _trainings AS
 SELECT r.sweep, r.number, r.latest, n.job, p.revision, p.training, p.model, p.task, p.seed, p.prefix, p.variant,
        p.settings, p.baseline, p.timers, t.steps, t.steps_per_epoch, t.seconds, t.shared, t.trainable_parameters,
-       t.dev_accuracy, 'artifacts/' || t.prefix AS prefix_file, t.curve, a.device, a.peak_memory_bytes,
+       t.dev_accuracy, 'artifacts/' || t.prefix AS prefix_file, t.curve, a.device, t.peak_memory_bytes,
        EXISTS (SELECT 1 FROM attempts WHERE work = w.id AND checkpointed AND device <> a.device) AS mixed
 FROM planned_trainings p
 JOIN _revisions r ON r.id = p.revision
@@ -72,12 +72,12 @@ FROM _trainings t, json_each(t.curve) look;
 CREATE VIEW _paces AS
 WITH timed AS (
     SELECT p.revision, p.training, a.device, avg(t.seconds / t.steps) AS step_seconds,
-           max(a.peak_memory_bytes) AS peak_memory_bytes, 'timed' AS timing
+           max(t.peak_memory_bytes) AS peak_memory_bytes, 'timed' AS timing
     FROM planned_trainings p, json_each(p.timers) timer
-    JOIN nodes n ON n.revision = p.revision AND n.node = timer.value
+    JOIN nodes n ON n.revision = p.revision AND n.node = json_extract(timer.value, '$[0]')
     JOIN work w ON w.id = n.work
     JOIN attempts a ON a.id = w.finished_by
-    JOIN training_records t ON t.work = w.id
+    JOIN training_records t ON t.work = w.id AND t.member = json_extract(timer.value, '$[1]')
     GROUP BY p.revision, p.training, a.device
 )
 SELECT * FROM timed

@@ -6,16 +6,20 @@
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 use prefixlab_experiment::rows::{Attacked, Edit, Example, Scored, Status, argmax};
+use prefixlab_experiment::{digest::Digest, plan::json};
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::task::{Context, Poll, Waker};
+
+/// Once a round's questions come to this, the other searches wait for the next. It bounds memory on long texts.
+const ROUND_BYTES: usize = 4 << 20;
 
 /// What is attacked: anything that gives class probabilities for texts, the same ones every time.
 pub trait Victim {
     fn probabilities(&mut self, queries: &[Query]) -> Result<Vec<Vec<f32>>>;
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Debug)]
 pub struct Query<'a> {
     pub text: String,
     /// The row's fields that attacks leave alone.
@@ -37,8 +41,15 @@ pub struct Verdict {
 
 #[derive(Default)]
 struct Pool<'a> {
-    asked: Vec<Query<'a>>,
-    known: HashMap<Query<'a>, Vec<f32>>,
+    asked: Vec<(Digest, Query<'a>)>,
+    asked_bytes: usize,
+    known: HashMap<Digest, Vec<f32>>,
+}
+
+impl Query<'_> {
+    fn digest(&self) -> Digest {
+        Digest::of(&json(&(&self.text, self.others)))
+    }
 }
 
 /// One row's line to the victim.
@@ -54,9 +65,14 @@ pub struct Oracle<'p, 'a> {
 impl<'a> Oracle<'_, 'a> {
     /// The verdicts on `texts`, or on as many of the first ones as the query budget allows.
     pub async fn ask(&self, texts: impl IntoIterator<Item = String>) -> Vec<Verdict> {
-        let queries = texts.into_iter().take(self.remaining()).map(|text| self.query(text)).collect_vec();
+        let mut queries = Vec::new();
+        for query in texts.into_iter().take(self.remaining()).map(|text| self.query(text)) {
+            let (digest, mut pool) = (query.digest(), self.pool.borrow_mut());
+            pool.asked_bytes += query.text.len();
+            pool.asked.push((digest, query));
+            queries.push(digest);
+        }
         self.queries.set(self.queries.get() + queries.len());
-        self.pool.borrow_mut().asked.extend(queries.iter().cloned());
         std::future::poll_fn(|_| {
             let pool = self.pool.borrow();
             let verdicts = queries.iter().map(|query| Some(verdict(pool.known.get(query)?, self.example)));
@@ -80,8 +96,9 @@ impl<'a> Oracle<'_, 'a> {
             None if self.clean.fooled => Status::Skipped,
             None => Status::Failed,
         };
-        let known =
-            found.as_ref().and_then(|found| self.pool.borrow().known.get(&self.query(found.text.clone())).cloned());
+        let known = found
+            .as_ref()
+            .and_then(|found| self.pool.borrow().known.get(&self.query(found.text.clone()).digest()).cloned());
         let Found { text, edits } = found.unwrap_or(Found { text: clean.example.text.clone(), edits: Vec::new() });
         let attack = Attacked { text, trigger: Vec::new(), status, queries: self.queries.get() as u32, edits };
         Scored { attack: Some(attack), probabilities: known.unwrap_or(clean.probabilities.clone()), ..clean.clone() }
@@ -115,16 +132,21 @@ pub fn attack(
 
     while !searches.is_empty() {
         searches.retain_mut(|(index, search)| {
+            if pool.borrow().asked_bytes > ROUND_BYTES {
+                return true;
+            }
             let poll = search.as_mut().poll(&mut Context::from_waker(Waker::noop()));
             poll.map(|result| found[*index] = result).is_pending()
         });
         progress(rows.len() - searches.len())?;
-        let Pool { asked, known } = &mut *pool.borrow_mut();
-        let new = asked.drain(..).filter(|query| !known.contains_key(query)).unique().collect_vec();
+        let Pool { asked, asked_bytes, known } = &mut *pool.borrow_mut();
+        let new = asked.drain(..).filter(|(digest, _)| !known.contains_key(digest)).unique_by(|(digest, _)| *digest);
+        let (digests, new): (Vec<_>, Vec<_>) = new.unzip();
+        *asked_bytes = 0;
         if !new.is_empty() {
             let answers = victim.probabilities(&new)?;
             ensure!(answers.len() == new.len(), "the victim answered {} of {} queries", answers.len(), new.len());
-            known.extend(new.into_iter().zip(answers));
+            known.extend(digests.into_iter().zip(answers));
         }
     }
     Ok(oracles.iter().zip(rows).zip(found).map(|((oracle, row), found)| oracle.outcome(row, found)).collect())

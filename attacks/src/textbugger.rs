@@ -51,11 +51,12 @@ pub async fn search(oracle: &Oracle<'_, '_>, text: &str, substitutes: &dyn Subst
     let by_importance = words.iter().zip(without).sorted_by(|a, b| a.1.p.total_cmp(&b.1.p));
 
     let mut p = oracle.clean.p;
-    for (&word, _) in by_importance {
+    for (&word, _) in by_importance.take_while(|_| oracle.remaining() > 0) {
         let bugs = bugs(tokens[word], &substitutes.candidates(&tokens, word), &mut random);
         let verdicts = oracle.ask(bugs.iter().map(|bug| draft.with(word, bug))).await;
-        let best = bugs.iter().zip(verdicts).min_by(|a, b| a.1.p.total_cmp(&b.1.p));
-        if let Some((bug, verdict)) = best.filter(|(_, verdict)| verdict.p < p) {
+        // With three or more classes, the lowest probability need not be the one that fools the victim.
+        let helpful = bugs.iter().zip(verdicts).filter(|(_, verdict)| verdict.p < p);
+        if let Some((bug, verdict)) = helpful.min_by(|a, b| b.1.fooled.cmp(&a.1.fooled).then(a.1.p.total_cmp(&b.1.p))) {
             let text = draft.with(word, bug);
             draft.replace(word, bug);
             if verdict.fooled {

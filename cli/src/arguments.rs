@@ -154,7 +154,7 @@ pub struct ServeOptions {
 pub struct WorkerOptions {
     #[command(flatten)]
     pub devices: DeviceOptions,
-    /// Leave after this long without a job
+    /// Leave when all the devices have been this long without a job
     #[arg(long, value_name = "SECONDS")]
     pub idle_exit: Option<u64>,
 }

@@ -9,9 +9,9 @@ use prefixlab_coordinator::{reader::Place, store::Table};
 use prefixlab_devices::{Precision, Slot};
 use std::collections::HashMap;
 
-/// Operations per second to assume until a lab has timed the device. Only the CPU's come from a measurement.
-const CPU_THREAD_BF16: f64 = 350e9;
-const CPU_THREAD_F32: f64 = 80e9;
+/// Operations per second to assume until a lab has timed the device. They are rough, and the output says so.
+const CPU_THREAD_BF16: f64 = 400e9;
+const CPU_THREAD_F32: f64 = 100e9;
 const GPU: f64 = 30e12;
 /// Less work than this says more about overheads than about a device.
 const ENOUGH_SECONDS: f64 = 5.0;

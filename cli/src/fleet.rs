@@ -4,22 +4,24 @@ use crate::arguments::DeviceOptions;
 use crate::signals::Stop;
 use anyhow::{Context, Result, bail, ensure};
 use prefixlab_devices::{Device, Slot};
+use prefixlab_experiment::note;
 use prefixlab_experiment::plan::{Needs, Node, Plan};
+use prefixlab_proto::keeper::{BUSY, Exit, IDLE};
 use std::fs::File;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{ExitStatus, Stdio};
-use std::time::{Duration, Instant};
+use std::time::Duration;
+use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::{process::Command, sync::watch, task::JoinSet};
 
 /// A GPU's worker only feeds it.
 const MOST_THREADS_PER_GPU: usize = 4;
-/// The statuses of a worker that was refused or cannot use its device, and of one whose libraries do not load.
-const HOPELESS: [i32; 2] = [2, 127];
-const QUICK_DEATH: Duration = Duration::from_secs(5);
+/// The status of a program whose libraries do not load.
+const CANNOT_LOAD: i32 = 127;
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
-/// More than one job can cause, so the fault must be the worker's own.
-const MOST_QUICK_DEATHS: u32 = 12;
+/// Deaths in a row that no job can be blamed for. The pauses between them come to several minutes.
+const MOST_OWN_DEATHS: u32 = 20;
 
 /// The workers that this machine would start.
 pub struct Crew {
@@ -75,6 +77,8 @@ impl Crew {
 pub struct Fleet {
     keepers: JoinSet<Result<()>>,
     stopping: watch::Sender<bool>,
+    /// Which workers are at work.
+    busy: watch::Receiver<Vec<bool>>,
 }
 
 /// Looks after one worker.
@@ -85,10 +89,19 @@ struct Keeper {
     /// Without one, it writes to our standard error.
     log: Option<PathBuf>,
     stopping: watch::Receiver<bool>,
+    index: usize,
+    busy: watch::Sender<Vec<bool>>,
+}
+
+/// How a worker process ended.
+struct Death {
+    status: ExitStatus,
+    took_a_job: bool,
+    last_words: Option<String>,
 }
 
 impl Fleet {
-    pub fn start(crew: &Crew, access_file: &Path, idle_exit: Option<u64>, logs: Option<&Path>) -> Result<Fleet> {
+    pub fn start(crew: &Crew, access_file: &Path, logs: Option<&Path>) -> Result<Fleet> {
         let program = std::env::current_exe()?.with_file_name("prefixlab-worker");
         ensure!(
             program.is_file(),
@@ -96,6 +109,7 @@ impl Fleet {
             program.display()
         );
         let (stopping, mut keepers) = (watch::Sender::new(false), JoinSet::new());
+        let busy = watch::Sender::new(vec![false; crew.devices.len()]);
         let job =
             std::env::var("SLURM_JOB_ID").map_or(String::new(), |id| prefixlab_coordinator::slurm::name_part(&id));
         for (index, device) in crew.devices.iter().enumerate() {
@@ -107,15 +121,39 @@ impl Fleet {
             );
             let texts =
                 [format!("--name={name}"), format!("--device={}", device.slot), format!("--threads={}", crew.threads)];
-            let texts = texts.into_iter().chain(idle_exit.map(|seconds| format!("--idle-exit={seconds}")));
             let paths = ["--access".into(), access_file.into(), "--cache".into(), crew.cache.clone().into()];
             let log = logs.map(|logs| logs.join(format!("worker-{index}.log")));
-            let arguments = texts.map(Into::into).chain(paths).collect();
+            let arguments = texts.into_iter().map(Into::into).chain(paths).collect();
             keepers.spawn(
-                Keeper { name, program: program.clone(), arguments, log, stopping: stopping.subscribe() }.keep(),
+                Keeper {
+                    name,
+                    program: program.clone(),
+                    arguments,
+                    log,
+                    stopping: stopping.subscribe(),
+                    index,
+                    busy: busy.clone(),
+                }
+                .keep(),
             );
         }
-        Ok(Fleet { keepers, stopping })
+        Ok(Fleet { keepers, stopping, busy: busy.subscribe() })
+    }
+
+    /// Waits until all the workers have been idle for `limit`. They go together, as they share one allocation.
+    pub fn idle_for(&self, limit: Option<Duration>) -> impl Future<Output = ()> + use<> {
+        let mut busy = self.busy.clone();
+        async move {
+            while let Some(limit) = limit {
+                if busy.wait_for(|busy| !busy.contains(&true)).await.is_err() {
+                    break;
+                }
+                if tokio::time::timeout(limit, busy.changed()).await.is_err() {
+                    return;
+                }
+            }
+            std::future::pending().await
+        }
     }
 
     /// Waits until no worker is left. It is an error if any could not work at all.
@@ -124,7 +162,7 @@ impl Fleet {
         while let Some(kept) = self.keepers.join_next().await {
             if let Err(error) = kept? {
                 if !self.keepers.is_empty() {
-                    eprintln!("{error:#}; the other workers go on");
+                    note!("{error:#}; the other workers go on");
                 }
                 outcome = Err(error);
             }
@@ -145,36 +183,41 @@ impl Fleet {
 
 impl Keeper {
     async fn keep(mut self) -> Result<()> {
-        let (mut crash, mut quick_deaths) = (None, 0);
+        let (mut crash, mut own_deaths) = (None, 0);
         loop {
-            let started = Instant::now();
-            let status = self.run_once(crash.as_deref()).await?;
+            let Death { status, took_a_job, last_words } = self.run_once(crash.as_deref()).await?;
             if status.success() || *self.stopping.borrow() {
                 return Ok(());
             }
-            quick_deaths = if started.elapsed() < QUICK_DEATH { quick_deaths + 1 } else { 0 };
-            let how = match status.signal() {
-                Some(libc::SIGKILL) => "was killed by signal 9, as happens when the machine runs out of memory".into(),
-                _ => format!("died with {status}"),
+            let how = match (last_words, status.signal()) {
+                (Some(why), _) => format!("gave up: {why}"),
+                (None, Some(libc::SIGKILL)) => {
+                    "was killed by signal 9, as happens when the machine runs out of memory".into()
+                }
+                (None, _) => format!("died with {status}{}", self.end_of_log()),
             };
-            if status.code().is_some_and(|code| HOPELESS.contains(&code)) || quick_deaths > MOST_QUICK_DEATHS {
-                bail!("the worker {} cannot work ({status}){}", self.name, self.last_words());
+            own_deaths = if took_a_job && status.code() != Some(Exit::Unfit as i32) { 0 } else { own_deaths + 1 };
+            if status.code().is_some_and(|code| [Exit::Refused as i32, CANNOT_LOAD].contains(&code))
+                || own_deaths > MOST_OWN_DEATHS
+            {
+                bail!("the worker {} cannot work; it {how}", self.name);
             }
-            eprintln!("the worker {} {how}; starting it again", self.name);
-            crash = Some(how + &self.last_words());
-            let pause = LONGEST_PAUSE.min(Duration::from_millis(10 << quick_deaths));
+            note!("the worker {} {how}; starting it again", self.name);
+            crash = Some(how);
+            let pause = LONGEST_PAUSE.min(Duration::from_millis(10 << own_deaths));
             if tokio::time::timeout(pause, self.stopping.wait_for(|stopping| *stopping)).await.is_ok() {
                 return Ok(());
             }
         }
     }
 
-    async fn run_once(&mut self, crash: Option<&str>) -> Result<ExitStatus> {
+    async fn run_once(&mut self, crash: Option<&str>) -> Result<Death> {
         let mut command = Command::new(&self.program);
         command
             .args(&self.arguments)
             .args(crash.map(|how| format!("--crash={how}")))
             .stdin(Stdio::null())
+            .stdout(Stdio::piped())
             .kill_on_drop(true);
         // In a group of its own, a terminal's Ctrl-C reaches it only through us.
         command.process_group(0);
@@ -191,18 +234,32 @@ impl Keeper {
             });
         }
         let mut child = command.spawn().with_context(|| format!("cannot start {}", self.program.display()))?;
-        tokio::select! {
-            status = child.wait() => return Ok(status?),
-            _ = self.stopping.wait_for(|stopping| *stopping) => {}
+        let mut lines = BufReader::new(child.stdout.take().context("the worker has no output")?).lines();
+        let (mut took_a_job, mut last_words, mut is_signalled) = (false, None, false);
+        loop {
+            tokio::select! {
+                line = lines.next_line() => match line.ok().flatten() {
+                    Some(state) if state == BUSY || state == IDLE => {
+                        took_a_job = true;
+                        self.busy.send_modify(|busy| busy[self.index] = state == BUSY);
+                    }
+                    Some(why) => last_words = Some(why),
+                    None => break,
+                },
+                _ = self.stopping.wait_for(|stopping| *stopping), if !is_signalled => {
+                    is_signalled = true;
+                    if let Some(id) = child.id() {
+                        // SAFETY: the child has not been reaped, so the id is still its own.
+                        unsafe { libc::kill(id as i32, libc::SIGTERM) };
+                    }
+                }
+            }
         }
-        if let Some(id) = child.id() {
-            // SAFETY: the child has not been reaped, so the id is still its own.
-            unsafe { libc::kill(id as i32, libc::SIGTERM) };
-        }
-        Ok(child.wait().await?)
+        self.busy.send_if_modified(|busy| std::mem::take(&mut busy[self.index]));
+        Ok(Death { status: child.wait().await?, took_a_job, last_words })
     }
 
-    fn last_words(&self) -> String {
+    fn end_of_log(&self) -> String {
         let last_line = |log: &PathBuf| {
             Some(format!("; {} ends: {:.500}", log.display(), std::fs::read_to_string(log).ok()?.lines().last()?))
         };

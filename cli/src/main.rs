@@ -15,6 +15,7 @@ mod tables;
 use anyhow::Result;
 use arguments::{Arguments, Command};
 use clap::Parser;
+use prefixlab_experiment::note;
 use std::process::ExitCode;
 
 /// How a command ended, if it did not end on bad input.
@@ -36,7 +37,7 @@ async fn main() -> ExitCode {
         // A reader such as `head` has seen enough.
         Err(error) if error.downcast_ref::<format::Unread>().is_some() => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("error: {}", format::harmless(&prefixlab_proto::describe(&error), &['\n']));
+            note!("error: {}", format::harmless(&prefixlab_proto::describe(&error), &['\n']));
             ExitCode::from(BAD_INPUT)
         }
     }

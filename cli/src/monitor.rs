@@ -5,6 +5,7 @@ use crate::progress::Watcher;
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 use prefixlab_coordinator::{reader::Place, store::Table};
+use prefixlab_experiment::note;
 use prefixlab_proto::{Cancellation, Collection, JobStatus, LabStatus, SweepStatus, WorkerStatus};
 use serde_json::Value;
 use std::{io::IsTerminal, time::Duration};
@@ -56,7 +57,7 @@ pub async fn logs(place: &Place, sweep: &str, job: &str, follow: bool) -> Result
 pub async fn cancel(place: &Place, sweep: String, job: String) -> Result<()> {
     let what = if job.is_empty() { "the unfinished jobs".into() } else { job.clone() };
     let revision = place.connect().await?.rpc().cancel(Cancellation { sweep, job }).await?.into_inner();
-    eprintln!("cancelled {what} of {}@{}; `prefixlab retry` undoes that", revision.sweep, revision.number);
+    note!("cancelled {what} of {}@{}; `prefixlab retry` undoes that", revision.sweep, revision.number);
     Ok(())
 }
 

@@ -4,6 +4,7 @@ use anyhow::{Context, Result};
 use itertools::Itertools;
 use prefixlab_coordinator::reader::Place;
 use prefixlab_experiment::digest::Digest;
+use prefixlab_experiment::note;
 use prefixlab_experiment::plan::{Named, Plan, json};
 use prefixlab_experiment::planner::{self, ModelFiles, Planned, Timing};
 use prefixlab_experiment::sweep::Sweep;
@@ -46,6 +47,7 @@ pub async fn prepare(path: &Path, place: &Place, device: Option<String>) -> Resu
     if !kinds.into_iter().all_equal() {
         planned = plan(true)?;
     }
+    planned.warnings.iter().for_each(|warning| note!("warning: {warning}"));
     let model_files = models.into_inner().into_iter().flatten().flat_map(|model| model.files).collect();
     Ok(Prepared { reused: finished.reused(&planned.plan, place), planned, source: sweep.text, model_files })
 }
@@ -63,7 +65,7 @@ impl Prepared {
             if let Some(bytes) = self.planned.uploads.get(&missing) {
                 client.upload(missing, &bytes[..], None).await?;
             } else if let Some(path) = self.model_files.get(&missing) {
-                eprintln!("uploading {}", path.display());
+                note!("uploading {}", path.display());
                 client.upload(missing, tokio::fs::File::open(path).await?, None).await?;
             }
         }

@@ -4,6 +4,7 @@ use crate::format::{duration, harmless};
 use anyhow::{Result, bail};
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 use prefixlab_coordinator::reader::Place;
+use prefixlab_experiment::note;
 use prefixlab_proto::job_status::State;
 use prefixlab_proto::{Client, JobStatus, LabStatus, Revision, SweepName, SweepStatus, describe, is_refusal};
 use std::collections::BTreeMap;
@@ -31,7 +32,7 @@ impl<'a> Watcher<'a> {
             match self.ask(sweep).await {
                 Err(error) if !is_refusal(&error) => {
                     if std::mem::replace(&mut self.last_complaint, describe(&error)) != self.last_complaint {
-                        eprintln!("waiting: {}", self.last_complaint);
+                        note!("waiting: {}", self.last_complaint);
                     }
                     tokio::time::sleep(POLL).await;
                 }
@@ -41,6 +42,10 @@ impl<'a> Watcher<'a> {
     }
 
     async fn ask(&mut self, sweep: &str) -> Result<LabStatus> {
+        // A `run` stops its coordinator as soon as its sweep has ended.
+        if self.place.access_file().is_none() {
+            return self.place.status(sweep).await;
+        }
         let client = if let Some(client) = self.client.take() { client } else { self.place.connect().await? };
         let status = client.rpc().status(SweepName { sweep: sweep.into() }).await?.into_inner();
         self.client = Some(client);
@@ -59,7 +64,7 @@ pub async fn follow(place: &Place, revision: &Revision) -> Result<SweepStatus> {
         if status.ended {
             drop(display);
             let (computed, took) = (status.done - status.reused, duration(started.elapsed().as_secs_f64()));
-            eprintln!(
+            note!(
                 "{}@{}: {computed} shards computed and {} reused, in {took}",
                 harmless(&status.sweep, &[]),
                 status.revision,
@@ -111,7 +116,7 @@ impl Display {
             let doing =
                 idle.unwrap_or_else(|| running.iter().map(|job| job.job.as_str()).collect::<Vec<_>>().join(" "));
             if doing != self.last_line.1 || self.last_line.0.elapsed() > QUIET_LINE {
-                eprintln!("{:3.0}% {summary}: {}", 100.0 * share, harmless(&doing, &[]));
+                note!("{:3.0}% {summary}: {}", 100.0 * share, harmless(&doing, &[]));
                 self.last_line = (Instant::now(), doing);
             }
             return;

@@ -10,6 +10,7 @@ use anyhow::Result;
 use prefixlab_coordinator::lab::Tenure;
 use prefixlab_coordinator::reader::Place;
 use prefixlab_coordinator::server::{Options, Server};
+use prefixlab_experiment::note;
 use prefixlab_proto::{Client, Revision, SweepName, SweepStatus};
 
 pub async fn run(place: &Place, options: RunOptions) -> Result<Ending> {
@@ -19,7 +20,7 @@ pub async fn run(place: &Place, options: RunOptions) -> Result<Ending> {
         return dry_run::print(&prepared, place, &crew).await.map(|()| Ending::Done);
     }
     if options.fetch_only {
-        eprintln!("{} is checked, and its models are on disk; it can now run with no network", options.sweep.display());
+        note!("{} is checked, and its models are on disk; it can now run with no network", options.sweep.display());
         return Ok(Ending::Done);
     }
     crew.check_fits(&prepared.planned.plan)?;
@@ -31,7 +32,7 @@ pub async fn run(place: &Place, options: RunOptions) -> Result<Ending> {
     )
     .await?;
     let is_needed = prepared.reused.iter().any(Option::is_none);
-    let mut fleet = is_needed.then(|| Fleet::start(&crew, &server.access_file, None, Some(&lab.logs()))).transpose()?;
+    let mut fleet = is_needed.then(|| Fleet::start(&crew, &server.access_file, Some(&lab.logs()))).transpose()?;
     let work = async {
         let revision = prepared.submit(place, &Client::connect(&server.access).await?, 0).await?;
         progress::follow(place, &revision).await
@@ -50,7 +51,7 @@ pub async fn run(place: &Place, options: RunOptions) -> Result<Ending> {
         gone = deserted => gone.map(|()| Err(libc::SIGTERM as u8)),
     };
     if let Ok(Err(_)) = outcome {
-        eprintln!("stopping; the same command carries on from here");
+        note!("stopping; the same command carries on from here");
     }
     if let Some(fleet) = fleet {
         fleet.stop(&mut stop).await;
@@ -63,14 +64,9 @@ pub async fn run(place: &Place, options: RunOptions) -> Result<Ending> {
 }
 
 pub async fn submit(place: &Place, options: SubmitOptions) -> Result<Ending> {
-    let workers = place.connect().await?.rpc().status(SweepName::default()).await?.into_inner().workers;
-    let device = workers
-        .into_iter()
-        .filter_map(|worker| worker.offer)
-        .map(|offer| offer.device)
-        .filter(|kind| !kind.is_empty())
-        .min();
-    let prepared = prepare(&options.sweep, place, device).await?;
+    // First, so that a coordinator that is not there is not found out after a download.
+    place.connect().await?;
+    let prepared = prepare(&options.sweep, place, None).await?;
     let revision = prepared.submit(place, &place.connect().await?, options.priority).await?;
     started(place, &revision, options.wait).await
 }
@@ -81,7 +77,7 @@ pub async fn retry(place: &Place, sweep: String, wait: bool) -> Result<Ending> {
 }
 
 async fn started(place: &Place, revision: &Revision, wait: bool) -> Result<Ending> {
-    eprintln!("submitted {}@{}", revision.sweep, revision.number);
+    note!("submitted {}@{}", revision.sweep, revision.number);
     if !wait {
         return Ok(Ending::Done);
     }
@@ -93,6 +89,6 @@ async fn conclude(place: &Place, status: &SweepStatus) -> Result<Ending> {
     if status.done == status.total {
         return Ok(Ending::Done);
     }
-    eprintln!("\n{}", monitor::describe_sweep(status));
+    note!("\n{}", monitor::describe_sweep(status));
     Ok(Ending::JobFailed)
 }

@@ -9,6 +9,7 @@ use prefixlab_coordinator::lab::{Lab, Tenure};
 use prefixlab_coordinator::reader::Place;
 use prefixlab_coordinator::server::{Options, Server};
 use prefixlab_coordinator::slurm::Pool;
+use prefixlab_experiment::note;
 use prefixlab_proto::{Access, SweepName, describe};
 use std::path::{PathBuf, absolute};
 
@@ -27,13 +28,13 @@ pub async fn serve(place: &Place, options: ServeOptions) -> Result<()> {
     let server =
         Server::start(own_lab(place)?, Options { tenure: Tenure::Lasting, listen, advertise, limits: limits.limits() })
             .await?;
-    eprintln!(
+    note!(
         "listening on {}; workers join with: prefixlab worker --access {}",
         server.listening,
         server.access_file.display()
     );
     if server.listening.ip().is_loopback() {
-        eprintln!("only this machine can reach it; --listen 0.0.0.0:PORT lets others in");
+        note!("only this machine can reach it; --listen 0.0.0.0:PORT lets others in");
     }
     stop.requested().await;
     server.stop().await;
@@ -42,10 +43,11 @@ pub async fn serve(place: &Place, options: ServeOptions) -> Result<()> {
 
 pub async fn worker(place: &Place, options: WorkerOptions) -> Result<Ending> {
     let mut stop = Stop::listen()?;
-    let mut fleet =
-        Fleet::start(&Crew::choose(&options.devices)?, &lasting_access_file(place), options.idle_exit, None)?;
+    let mut fleet = Fleet::start(&Crew::choose(&options.devices)?, &lasting_access_file(place), None)?;
+    let idle = fleet.idle_for(options.idle_exit.map(std::time::Duration::from_secs));
     tokio::select! {
         gone = fleet.gone() => gone?,
+        () = idle => fleet.stop(&mut stop).await,
         _ = stop.requested() => fleet.stop(&mut stop).await,
     }
     Ok(Ending::Done)
@@ -57,7 +59,7 @@ pub async fn slurm(place: &Place, options: SlurmOptions) -> Result<Ending> {
     let access_file = absolute(lasting_access_file(place))?;
     if Access::read(&access_file)?.address.parse().is_ok_and(|address: std::net::SocketAddr| address.ip().is_loopback())
     {
-        eprintln!(
+        note!(
             "the coordinator listens on loopback, so only workers on this node can join; restart it with --listen 0.0.0.0:PORT"
         );
     }
@@ -83,7 +85,7 @@ pub async fn slurm(place: &Place, options: SlurmOptions) -> Result<Ending> {
                 };
             }
             Ok(status) => pool.adjust(&status).await,
-            Err(error) => eprintln!("waiting for the coordinator: {}", describe(&error)),
+            Err(error) => note!("waiting for the coordinator: {}", describe(&error)),
         }
         if tokio::time::timeout(options.poll, stop.requested()).await.is_ok() {
             break Ending::Done;

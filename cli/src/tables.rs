@@ -4,6 +4,7 @@ use crate::format::{self, Format, harmless, say};
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 use prefixlab_coordinator::{reader::Place, store::Table};
+use prefixlab_experiment::note;
 use serde_json::Value;
 
 /// `?1` is empty, a sweep's name, or `name@revision`.
@@ -41,7 +42,7 @@ pub async fn results(place: &Place, sweep: &str, format: Format) -> Result<()> {
     );
     match count(place, &sql, sweep).await? {
         0 => {}
-        missing => eprintln!("{missing} cells are not finished; `prefixlab status` says why"),
+        missing => note!("{missing} cells are not finished; `prefixlab status` says why"),
     }
     Ok(())
 }
@@ -64,10 +65,16 @@ pub async fn summary(place: &Place, sweep: &str) -> Result<()> {
         "SELECT DISTINCT job || ': ' || text FROM logs JOIN (SELECT sweep, revision, latest FROM sweeps) USING (sweep)
          WHERE warning AND {CHOSEN}
          UNION ALL SELECT job || ': ' || count(*) || ' texts were cut to fit the model' FROM all_predictions
-         WHERE cut AND defence = 'none' AND {CHOSEN} GROUP BY job"
+         WHERE cut AND defence = 'none' AND {CHOSEN} GROUP BY job
+         UNION ALL SELECT DISTINCT job || ': no cost ratio, as it and the standard training ran on different kinds of '
+             || 'device; submit the sweep again to have both timed on one' FROM all_costs own
+         WHERE {CHOSEN} AND NOT EXISTS (SELECT 1 FROM all_costs c WHERE (c.sweep, c.revision, c.job) =
+             (own.sweep, own.revision, own.job) AND c.ratio_to_standard IS NOT NULL)
+         AND EXISTS (SELECT 1 FROM all_costs c WHERE (c.sweep, c.revision, c.model, c.task) =
+             (own.sweep, own.revision, own.model, own.task) AND c.ratio_to_standard IS NOT NULL)"
     );
     for warning in place.query(&sql, &[sweep]).await?.rows.iter().flatten().filter_map(Value::as_str) {
-        eprintln!("warning: {}", harmless(warning, &[]));
+        note!("warning: {}", harmless(warning, &[]));
     }
     Ok(())
 }

@@ -7,6 +7,7 @@ use crate::lab::{Lab, Tenure};
 use crate::scheduler::{Admission, AttemptId, Change, Effect, Event, Limits, Order, Scheduler};
 use crate::store::{self, Revision, Store, Table, Write};
 use anyhow::Result;
+use prefixlab_experiment::note;
 use prefixlab_experiment::{artifacts::Artifacts, digest::Digest, plan::Plan};
 use prefixlab_proto::{LabStatus, Sql, ToWorker, to_worker::Message};
 use std::collections::HashMap;
@@ -282,11 +283,7 @@ impl Dispatcher {
         if let Ok(mut known) = self.trouble.lock()
             && *known != trouble
         {
-            // Standard error may be a file on the same full disk.
-            let _ = std::io::Write::write_all(
-                &mut std::io::stderr(),
-                format!("{}\n", trouble.as_deref().unwrap_or("the database can be written again")).as_bytes(),
-            );
+            note!("{}", trouble.as_deref().unwrap_or("the database can be written again"));
             *known = trouble;
         }
     }

@@ -2,11 +2,11 @@
 
 use anyhow::{Context, Result, bail};
 use prefixlab_experiment::artifacts::Artifacts;
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io::Write;
+use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 /// `statfs` types of NFS, Lustre, GPFS, BeeGFS, Ceph, CIFS, SMB2, AFS, PanFS, WekaFS, 9P and FUSE.
 const NETWORK_FILE_SYSTEMS: [u32; 12] = [
@@ -68,36 +68,30 @@ impl Lab {
         let mut file = create().with_context(|| {
             format!("cannot write in {}; choose another lab folder with --dir", self.folder.display())
         })?;
-        // A reader's probe holds the lock for an instant.
-        for _ in 0..10 {
-            match file.try_lock() {
-                Ok(()) => {
-                    // Only a courtesy to the next one, which a full disk must not turn into an error.
-                    let holder = format!("process {} on {}", std::process::id(), gethostname::gethostname().display());
-                    let _ = file.set_len(0).and_then(|()| file.write_all(holder.as_bytes()));
-                    return Ok(LabLock { _file: file });
-                }
-                Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(30)),
-                Err(TryLockError::Error(error)) => {
-                    bail!(
-                        "cannot lock {} ({error}); put the lab on a file system that has locks",
-                        self.lock_file().display()
-                    )
-                }
+        match whole_file_lock(&file, libc::F_OFD_SETLK) {
+            Ok(_) => {
+                // Only a courtesy to the next one, which a full disk must not turn into an error.
+                let holder = format!("process {} on {}", std::process::id(), gethostname::gethostname().display());
+                let _ = file.set_len(0).and_then(|()| file.write_all(holder.as_bytes()));
+                Ok(LabLock { _file: file })
             }
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EACCES)) => bail!(
+                "{} is in use by another coordinator ({}); stop that one, hand it the sweep with `prefixlab submit`, \
+                 or choose another --dir",
+                self.database().display(),
+                fs::read_to_string(self.lock_file()).unwrap_or_default()
+            ),
+            Err(error) => bail!(
+                "cannot lock {} ({error}); put the lab on a file system that has locks",
+                self.lock_file().display()
+            ),
         }
-        bail!(
-            "{} is in use by another coordinator ({}); stop that one, hand it the sweep with `prefixlab submit`, or \
-             choose another --dir",
-            self.database().display(),
-            fs::read_to_string(self.lock_file()).unwrap_or_default()
-        )
     }
 
     /// The access file of the coordinator that holds the lab, if one does.
     pub fn live_access_file(&self) -> Option<PathBuf> {
-        let is_held = File::open(self.lock_file())
-            .is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)));
+        let holder = File::open(self.lock_file()).and_then(|file| whole_file_lock(&file, libc::F_OFD_GETLK));
+        let is_held = holder.is_ok_and(|lock| i32::from(lock.l_type) != libc::F_UNLCK);
         let files = [Tenure::OneSweep, Tenure::Lasting].map(|tenure| self.access_file(tenure));
         files.into_iter().find(|file| is_held && file.exists())
     }
@@ -110,6 +104,18 @@ impl Lab {
 
     fn lock_file(&self) -> PathBuf {
         self.folder.join("coordinator.lock")
+    }
+}
+
+/// Takes or tests a record lock. `flock` would not do: on GPFS, and on an NFS server itself, other machines do not
+/// see it.
+fn whole_file_lock(file: &File, command: i32) -> std::io::Result<libc::flock> {
+    let mut lock = libc::flock { l_type: libc::F_WRLCK as _, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
+    // SAFETY: the descriptor is open, and both commands take a pointer to a `flock`.
+    if unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut lock) } == 0 {
+        Ok(lock)
+    } else {
+        Err(std::io::Error::last_os_error())
     }
 }
 

@@ -11,11 +11,14 @@ use prefixlab_proto::coordinator_server::CoordinatorServer;
 use prefixlab_proto::{Access, DESCRIPTORS};
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::time::Duration;
 use subtle::ConstantTimeEq;
 use tokio::{net::TcpListener, task::JoinHandle};
 use tonic::service::InterceptorLayer;
 use tonic::transport::{ServerTlsConfig, server::TcpIncoming};
 use tonic::{Request, Status};
+
+const STOP_LIMIT: Duration = Duration::from_secs(10);
 
 pub struct Options {
     pub tenure: Tenure,
@@ -42,7 +45,7 @@ impl Server {
         let Options { tenure, listen, advertise, limits } = options;
         let lock = lab.lock()?;
         let store = Store::open(lab).await?;
-        lab.artifacts().remove_leftovers(std::time::Duration::ZERO)?;
+        lab.artifacts().remove_leftovers(Duration::ZERO)?;
         let _ = std::fs::remove_file(lab.access_file(Tenure::OneSweep));
 
         let access_file = lab.access_file(tenure);
@@ -65,6 +68,8 @@ impl Server {
             .with_context(|| {
                 format!("{} does not match server.key; delete both to make new ones", access_file.display())
             })?
+            // Wider than a stream's, so that an upload stuck on a slow disk cannot hold up heartbeats.
+            .initial_connection_window_size(16 << 20)
             .http2_keepalive_interval(Some(access.keep_alive()))
             .http2_keepalive_timeout(Some(access.keep_alive()))
             .layer(InterceptorLayer::new(require_token(&access.token)))
@@ -81,7 +86,8 @@ impl Server {
     pub async fn stop(self) {
         self.grpc.abort();
         self.handle.stop();
-        let _ = self.dispatcher.await;
+        // On a full disk it would try for ever. What it has not committed it has not acknowledged either.
+        let _ = tokio::time::timeout(STOP_LIMIT, self.dispatcher).await;
         if self.tenure == Tenure::OneSweep {
             let _ = std::fs::remove_file(&self.access_file);
         }

@@ -1,6 +1,7 @@
 //! Keeps as many workers in a Slurm queue as there are jobs to run, up to a limit.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use prefixlab_experiment::note;
 use prefixlab_proto::LabStatus;
 use std::collections::BTreeMap;
 use std::process::Stdio;
@@ -19,6 +20,7 @@ pub fn name_part(job: &str) -> String {
 #[derive(Default)]
 struct Job {
     is_pending: bool,
+    is_held: bool,
     has_worked: bool,
 }
 
@@ -42,6 +44,11 @@ impl Pool {
         options: Vec<String>,
         pause: Duration,
     ) -> Result<Pool> {
+        let is_untraceable =
+            |option: &&String| ["--array", "-a", "--cluster", "-M"].iter().any(|name| option.starts_with(name));
+        if let Some(option) = options.iter().find(is_untraceable) {
+            bail!("jobs submitted with {option} could not be followed or cancelled; leave it out");
+        }
         slurm("sbatch", &["--version".into()], "").await?;
         // With `exec`, the batch step's signal reaches the worker and not a shell.
         let script = format!("#!/bin/sh\nexec {}\n", shlex::try_join(worker.iter().map(String::as_str))?);
@@ -82,6 +89,10 @@ impl Pool {
         let ready: usize = status.sweeps.iter().map(|sweep| sweep.ready as usize).sum();
         let running: usize = status.sweeps.iter().map(|sweep| sweep.running as usize).sum();
         self.refresh(ready > 0).await?;
+        if self.jobs.values().any(|job| job.is_held) {
+            self.cancel(|job| job.is_held).await?;
+            bail!("Slurm failed to launch a worker");
+        }
         if status.sweeps.iter().all(|sweep| sweep.ended) {
             // Running ones leave by themselves when they have been idle for long enough.
             return self.cancel(|job| job.is_pending).await;
@@ -92,8 +103,8 @@ impl Pool {
             let id =
                 reply.lines().last().and_then(|line| line.split(';').next()).filter(|id| id.parse::<u64>().is_ok());
             let id = id.with_context(|| format!("sbatch gave no job id, but {reply:?}"))?;
-            eprintln!("submitted Slurm job {id}");
-            self.jobs.insert(id.into(), Job { is_pending: true, has_worked: false });
+            note!("submitted Slurm job {id}");
+            self.jobs.insert(id.into(), Job { is_pending: true, ..Job::default() });
         }
         Ok(())
     }
@@ -102,12 +113,17 @@ impl Pool {
         if self.jobs.is_empty() {
             return Ok(());
         }
-        let queue = slurm("squeue", &["--me", "--all", "--noheader", "--format=%i %T"].map(String::from), "").await?;
+        let queue =
+            slurm("squeue", &["--me", "--all", "--noheader", "--format=%i %T %r"].map(String::from), "").await?;
         let states: BTreeMap<_, _> = queue.lines().filter_map(|line| line.trim().split_once(' ')).collect();
         for (id, job) in std::mem::take(&mut self.jobs) {
             match states.get(id.as_str()) {
-                Some(&state) => drop(self.jobs.insert(id, Job { is_pending: state == "PENDING", ..job })),
-                None if job.has_worked || !is_work_waiting => eprintln!("Slurm job {id} has ended"),
+                Some(state) => {
+                    // Slurm holds a job whose launch has failed until a person releases it.
+                    let is_held = state.contains("launch failed");
+                    self.jobs.insert(id, Job { is_pending: state.starts_with("PENDING"), is_held, ..job });
+                }
+                None if job.has_worked || !is_work_waiting => note!("Slurm job {id} has ended"),
                 None => self.back_off(&format!(
                     "Slurm job {id} ended without taking a job; see logs/slurm-{id}.log and `prefixlab status`"
                 )),
@@ -122,7 +138,7 @@ impl Pool {
             slurm("scancel", &ids, "")
                 .await
                 .with_context(|| format!("Slurm jobs {} may still be queued", ids.join(" ")))?;
-            eprintln!("cancelled Slurm jobs {}", ids.join(" "));
+            note!("cancelled Slurm jobs {}", ids.join(" "));
             self.jobs.retain(|id, _| !ids.contains(id));
         }
         Ok(())
@@ -131,7 +147,7 @@ impl Pool {
     fn back_off(&mut self, reason: &str) {
         self.pause = LONGEST_PAUSE.min(2 * self.pause);
         self.paused_until = Instant::now() + self.pause;
-        eprintln!("{reason}; submitting nothing for {:.1?}", self.pause);
+        note!("{reason}; submitting nothing for {:.1?}", self.pause);
     }
 }
 

@@ -75,11 +75,12 @@ impl Runtime {
     }
 }
 
-/// By default glibc returns each large tensor to the kernel, which must then zero and map its pages again.
+/// By default glibc returns each large tensor to the kernel, which must then zero and map its pages again. A pass's
+/// tensors are all under this threshold, which is the highest that glibc allows.
 fn keep_freed_memory() {
     // SAFETY: these only set parameters of the allocator.
     unsafe {
-        libc::mallopt(libc::M_MMAP_MAX, 0);
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 32 << 20);
         libc::mallopt(libc::M_TRIM_THRESHOLD, i32::MAX);
     }
 }

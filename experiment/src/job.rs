@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 pub enum Spec {
     /// `TRAIN`, `DEV` → `PREFIX.member`, `DEV_ACCURACY.member`. Several members share their passes.
     Train { task: Task, members: Vec<Member> },
-    /// `TRAIN` → nothing. Measures seconds per step, alone on one kind of device.
-    Time { task: Task, training: Training, device: String },
+    /// `TRAIN` → nothing. Measures the seconds per step of each, alone on one kind of device.
+    Time { task: Task, trainings: Vec<Training>, device: String },
     /// `PREFIX.variant.seed`, `DEV_ACCURACY.variant.seed` → the best variant's `PREFIX.seed`.
     Select { variants: usize, seeds: usize },
     /// `PREFIX`, `TRAIN` → `MANIFOLD`.

@@ -3,6 +3,14 @@
 //! A [`sweep::Sweep`] is read from the user's file, and the [`planner`] turns it into a [`plan::Plan`]: a graph of
 //! [`job::Spec`]s over content-addressed [`artifacts`], and the labels under which their results are shown.
 
+/// `eprintln!` that does not panic when standard error is a closed pipe or a file on a full disk.
+#[macro_export]
+macro_rules! note {
+    ($($part:tt)*) => {{
+        let _ = std::io::Write::write_all(&mut std::io::stderr(), (format!($($part)*) + "\n").as_bytes());
+    }};
+}
+
 pub mod artifacts;
 pub mod choice;
 pub mod data;

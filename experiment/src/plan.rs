@@ -118,8 +118,8 @@ pub struct PlannedTraining {
     pub labels: Labels,
     /// The standard training that its cost is set against, as an index into the plan's trainings.
     pub baseline: Option<usize>,
-    /// Nodes that time it alone.
-    pub timers: Vec<usize>,
+    /// Nodes that time it alone, and its place among the trainings that each times.
+    pub timers: Vec<(usize, usize)>,
 }
 
 impl Needs {
@@ -191,7 +191,7 @@ impl Plan {
             ensure!(jobs_with_cells.insert(&cell.job), "the cell {} is listed twice", cell.job);
         }
         for (index, training) in self.trainings.iter().enumerate() {
-            let fits = training.timers.iter().chain([&training.node]).all(is_node)
+            let fits = training.timers.iter().map(|(node, _)| node).chain([&training.node]).all(is_node)
                 && training.baseline.is_none_or(|baseline| baseline < self.trainings.len());
             ensure!(fits, "training {index} names a job or baseline that does not exist");
         }

@@ -41,6 +41,7 @@ pub struct TrainingRecord {
     /// Whether other prefixes trained in the same passes.
     pub shared: bool,
     pub trainable_parameters: u64,
+    pub peak_memory_bytes: u64,
     /// Empty, like the two below, where the steps were only timed.
     pub curve: Vec<Look>,
     pub dev_accuracy: Option<f64>,

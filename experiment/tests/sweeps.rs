@@ -147,10 +147,11 @@ fn triggers_and_step_sizes_never_see_the_test_rows() {
 }
 
 #[test]
-fn trainings_together_are_one_job_and_share_one_timer() {
+fn trainings_together_share_jobs_and_are_timed_once_for_each_kind_of_step() {
     let plan = plan("[prefixes.standard]\nlr = [0.1, 0.2]\ndropout = [false, true]\ntogether = true");
     let count = |kind: &str| plan.nodes.iter().filter(|node| node.kind == kind).count();
-    assert_eq!((count("train"), count("time"), plan.trainings.len()), (2, 2, 8));
+    assert_eq!((count("train"), count("time"), plan.trainings.len()), (2, 1, 8));
+    assert!(plan.trainings.iter().map(|training| training.timers[0].1).eq([0, 0, 1, 1, 0, 0, 1, 1]));
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 use anyhow::{Result, anyhow, bail, ensure};
 use hf_hub::{HFClient, HFError};
+use prefixlab_experiment::note;
 use std::path::{Path, PathBuf};
 
 pub enum Location {
@@ -57,7 +58,7 @@ fn fetch(name: &str, file: &str) -> Result<PathBuf> {
             "{file} is not in the Hugging Face cache, and HF_HUB_OFFLINE is set; fetch it with `run --fetch-only` while online"
         );
     }
-    eprintln!("fetching {name}/{file}");
+    note!("fetching {name}/{file}");
     download(false).map_err(|error| match error {
         HFError::RepoNotFound { .. } | HFError::EntryNotFound { .. } | HFError::AuthRequired { .. } | HFError::Forbidden { .. } => {
             anyhow!("it is not a folder, and the hub gives no {file} for it ({error}); check the name, and HF_TOKEN if it is private")

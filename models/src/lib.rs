@@ -71,7 +71,9 @@ impl ModelFiles for LocalModel {
 
     fn import_prefix(&self, path: &Path, answer: Option<Answer>) -> Result<ImportedPrefix> {
         let mut prefix = PrefixFile::read(path, &self.config, self.facts.weights)?;
-        prefix.answer = answer.unwrap_or(prefix.answer);
+        // Plain PEFT has no marker, and a prefix that never saw one cannot be read at one.
+        let is_from_peft = path.with_file_name("adapter_config.json").exists();
+        prefix.answer = answer.unwrap_or(if is_from_peft { Answer::LastToken } else { prefix.answer });
         let bytes = prefix.to_bytes(self.facts.weights)?;
         Ok(ImportedPrefix { bytes, length: prefix.length, answer: prefix.answer })
     }

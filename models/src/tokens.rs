@@ -29,6 +29,12 @@ impl Tokenizer {
             path.display(),
             config.vocabulary
         );
+        let adds_nothing = inner.encode_fast("", true).map_err(Error::from_boxed)?.is_empty();
+        ensure!(
+            adds_nothing,
+            "{} adds a start or end token, which is not supported; use GPT-2's own tokenizer",
+            path.display()
+        );
         Ok(Tokenizer { inner, positions: config.positions })
     }
 

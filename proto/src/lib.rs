@@ -2,6 +2,7 @@
 
 mod access;
 mod client;
+pub mod keeper;
 
 use prefixlab_experiment::{digest::NotADigest, plan::Named};
 use std::collections::HashMap;

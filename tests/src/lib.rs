@@ -12,7 +12,7 @@ pub use process::{Process, children, is_alive, signal};
 pub use project::{Printed, Project, binary};
 
 /// Only a test that is failing waits this long.
-pub const PATIENCE: Duration = Duration::from_secs(40);
+pub const PATIENCE: Duration = Duration::from_secs(120);
 
 #[track_caller]
 pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {

@@ -1,8 +1,9 @@
 //! Keeps a connection to the coordinator, for as long as the process lives.
 
-use crate::link::{Event, Events, Exit, exit};
+use crate::link::{Event, Events, die};
 use anyhow::{Context, Result};
-use prefixlab_proto::{Access, Client, describe, is_refusal, to_worker::Message};
+use prefixlab_experiment::note;
+use prefixlab_proto::{Access, Client, describe, is_refusal, keeper::Exit, to_worker::Message};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use tokio::sync::{mpsc, watch};
@@ -32,16 +33,14 @@ pub async fn keep_connected(access_file: PathBuf, clients: watch::Sender<Option<
         let _ = dialler.events.send(Event::Closed);
         match ended {
             Err(error) if is_refusal(&error) => {
-                eprintln!(
-                    "error: the coordinator of {} refused this worker: {}",
-                    access_file.display(),
-                    describe(&error)
+                die(
+                    Exit::Refused,
+                    &format!("the coordinator of {} refused it: {}", access_file.display(), describe(&error)),
                 );
-                exit(Exit::Refused);
             }
             Err(error) if describe(&error) != dialler.last_complaint => {
                 dialler.last_complaint = describe(&error);
-                eprintln!("waiting for the coordinator: {}", dialler.last_complaint);
+                note!("waiting for the coordinator: {}", dialler.last_complaint);
             }
             _ => {}
         }
@@ -65,7 +64,7 @@ impl Dialler {
             orders.message().await.with_context(|| format!("the link to {} broke", access.address))?
         {
             if let Some(Message::Welcome(_)) = order.message {
-                eprintln!("joined the coordinator at {}", access.address);
+                note!("joined the coordinator at {}", access.address);
                 (self.pause, self.last_complaint) = (FIRST_PAUSE, String::new());
             }
             let _ = order.message.map(|order| self.events.send(Event::Order(order)));

@@ -1,9 +1,12 @@
 //! The worker's side of the protocol: what it holds, what it still has to say, and when it leaves.
 
 use crate::task::Task;
+use prefixlab_experiment::note;
 use prefixlab_proto::from_worker::Message;
+use prefixlab_proto::keeper::{BUSY, Exit, IDLE};
 use prefixlab_proto::to_worker::Message as Order;
 use prefixlab_proto::{Empty, FromWorker, Heartbeat, Hello};
+use std::io::Write;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use tokio::signal::unix::{SignalKind, signal};
@@ -31,18 +34,23 @@ pub enum Event {
     Send(Message),
     /// The runner is through with its task. These messages end the attempt; with none, it is handed back.
     Stopped(Vec<Message>),
+    /// The runner has failed through no fault of the job's, for this reason.
+    Unfit(String),
 }
 
-#[derive(Clone, Copy)]
-pub enum Exit {
-    Left = 0,
-    /// Starting again would not help.
-    Refused = 2,
-    Stuck = 3,
+/// Ends the process, and tells its keeper why.
+pub fn die(how: Exit, why: &str) -> ! {
+    note!("error: {why}");
+    tell_keeper(why);
+    exit(how)
+}
+
+fn tell_keeper(line: &str) {
+    let _ = writeln!(std::io::stdout(), "{}", line.replace('\n', " "));
 }
 
 /// Runs no destructors, since libtorch may be computing on another thread.
-pub fn exit(exit: Exit) -> ! {
+fn exit(exit: Exit) -> ! {
     // SAFETY: it has no preconditions.
     unsafe { libc::_exit(exit as i32) }
 }
@@ -51,6 +59,8 @@ struct Held {
     task: Arc<Task>,
     /// Once the runner has stopped. It is sent on every new connection until the coordinator releases the attempt.
     ending: Option<Vec<Message>>,
+    /// The latest, which is announced again on every new connection too.
+    checkpoint: Option<Message>,
     aborted_at: Option<Instant>,
 }
 
@@ -61,20 +71,14 @@ pub struct Link {
     line: Option<UnboundedSender<FromWorker>>,
     heartbeat: Duration,
     held: Option<Held>,
-    idle_since: Instant,
-    idle_exit: Option<Duration>,
+    is_busy: bool,
+    unfit: Option<String>,
     leaving_since: Option<Instant>,
     said_goodbye: bool,
 }
 
 impl Link {
-    pub fn new(
-        hello: Hello,
-        tasks: std::sync::mpsc::Sender<Arc<Task>>,
-        events: Events,
-        idle_exit: Option<Duration>,
-    ) -> Link {
-        let idle_since = Instant::now();
+    pub fn new(hello: Hello, tasks: std::sync::mpsc::Sender<Arc<Task>>, events: Events) -> Link {
         Link {
             hello,
             tasks,
@@ -82,8 +86,8 @@ impl Link {
             line: None,
             heartbeat: HEARTBEAT,
             held: None,
-            idle_since,
-            idle_exit,
+            is_busy: false,
+            unfit: None,
             leaving_since: None,
             said_goodbye: false,
         }
@@ -102,6 +106,7 @@ impl Link {
                     self.beat();
                 }
             }
+            self.report_busy();
             self.leave_if_due();
         }
     }
@@ -111,12 +116,23 @@ impl Link {
             Event::Dialled { line, lease } => {
                 (self.line, self.heartbeat) = (Some(line), HEARTBEAT.min(lease / 8));
                 self.send(Message::Hello(Hello { holding: self.attempt(), ..self.hello.clone() }));
+                self.held.iter().filter_map(|held| held.checkpoint.clone()).for_each(|saved| self.send(saved));
                 self.send_ending();
             }
-            Event::Closed if self.said_goodbye => exit(Exit::Left),
+            Event::Closed if self.said_goodbye => self.leave(),
             Event::Closed => self.line = None,
             Event::Order(order) => self.obey(order),
-            Event::Send(message) => self.send(message),
+            Event::Send(message) => {
+                if let (Message::Checkpoint(_), Some(held)) = (&message, &mut self.held) {
+                    held.checkpoint = Some(message.clone());
+                }
+                self.send(message);
+            }
+            Event::Unfit(why) => {
+                self.unfit = Some(why);
+                self.start_leaving();
+                self.handle(Event::Stopped(Vec::new()));
+            }
             Event::Stopped(ending) => {
                 if let Some(held) = &mut self.held {
                     held.ending = Some(ending);
@@ -133,17 +149,16 @@ impl Link {
             // One that comes while leaving goes back with the goodbye.
             (Order::Assignment(assignment), None) if self.leaving_since.is_none() => {
                 let task = Arc::new(Task::new(assignment, self.events.clone()));
-                self.held = Some(Held { task: task.clone(), ending: None, aborted_at: None });
+                self.held = Some(Held { task: task.clone(), ending: None, checkpoint: None, aborted_at: None });
                 self.beat();
+                self.report_busy();
                 let _ = self.tasks.send(task);
             }
             (Order::Abort(aborted), Some(held)) if Some(aborted) == attempt => {
                 held.task.abort();
                 held.aborted_at.get_or_insert_with(Instant::now);
             }
-            (Order::Release(released), _) if Some(released) == attempt => {
-                (self.held, self.idle_since) = (None, Instant::now())
-            }
+            (Order::Release(released), _) if Some(released) == attempt => self.held = None,
             _ => {}
         }
     }
@@ -159,19 +174,30 @@ impl Link {
         if running.and_then(|held| held.aborted_at).is_some_and(|at| at.elapsed() > STOP_LIMIT)
             && self.leaving_since.is_none()
         {
-            eprintln!("the job did not stop within {STOP_LIMIT:?} of being taken back");
-            exit(Exit::Stuck);
-        }
-        if self.held.is_none() && self.idle_exit.is_some_and(|limit| self.idle_since.elapsed() > limit) {
-            self.start_leaving();
+            die(Exit::Stuck, &format!("its job did not stop within {STOP_LIMIT:?} of being taken back"));
         }
         let Some(since) = self.leaving_since else { return };
         if since.elapsed() > LEAVE_LIMIT || (self.line.is_none() && self.held.is_none()) {
-            exit(Exit::Left);
+            self.leave();
         }
         if self.line.is_some() && !self.said_goodbye && (!is_running || since.elapsed() > LEAVE_LIMIT - GOODBYE_TIME) {
             self.send(Message::Goodbye(Empty {}));
             self.said_goodbye = true;
+        }
+    }
+
+    fn leave(&self) -> ! {
+        match &self.unfit {
+            Some(why) => die(Exit::Unfit, why),
+            None => exit(Exit::Left),
+        }
+    }
+
+    /// Waiting for a coordinator that has gone counts as idle, so that it does not keep an allocation.
+    fn report_busy(&mut self) {
+        let is_busy = self.held.as_ref().is_some_and(|held| held.ending.is_none() && !held.task.is_stalled());
+        if std::mem::replace(&mut self.is_busy, is_busy) != is_busy {
+            tell_keeper(if is_busy { BUSY } else { IDLE });
         }
     }
 

@@ -14,8 +14,8 @@ use anyhow::Result;
 use clap::Parser;
 use prefixlab_devices::{Device, Slot};
 use prefixlab_engine::runtime::Runtime;
-use prefixlab_proto::{Hello, Offer, PROTOCOL, describe};
-use std::{path::PathBuf, time::Duration};
+use prefixlab_proto::{Hello, Offer, PROTOCOL, describe, keeper::Exit};
+use std::path::PathBuf;
 
 /// Runs prefixlab's jobs on one device. Start it with `prefixlab worker`.
 #[derive(Parser)]
@@ -34,20 +34,16 @@ struct Arguments {
     /// How the process before this one died.
     #[arg(long)]
     crash: Option<String>,
-    /// Seconds without a job after which to leave.
-    #[arg(long)]
-    idle_exit: Option<u64>,
 }
 
 fn main() {
     if let Err(error) = serve(Arguments::parse()) {
-        eprintln!("error: {}", describe(&error));
-        link::exit(link::Exit::Refused);
+        link::die(Exit::Refused, &describe(&error));
     }
 }
 
 fn serve(arguments: Arguments) -> Result<()> {
-    let Arguments { access, cache, device, threads, name, crash, idle_exit } = arguments;
+    let Arguments { access, cache, device, threads, name, crash } = arguments;
     let device = Device::at(device)?;
     let runtime = Runtime::start(&device, threads)?;
     let network = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
@@ -70,8 +66,16 @@ fn serve(arguments: Arguments) -> Result<()> {
         holding: None,
         crash,
     };
-    network.spawn(dial::keep_connected(access, clients, events.clone()));
-    network.spawn(link::Link::new(hello, tasks, events, idle_exit.map(Duration::from_secs)).run(inbox));
+    let dialling = network.spawn(dial::keep_connected(access, clients, events.clone()));
+    let talking = network.spawn(link::Link::new(hello, tasks, events).run(inbox));
+    network.spawn(async {
+        // Neither ever returns, and without either the process would hold its device for nothing.
+        tokio::select! {
+            _ = dialling => {}
+            _ = talking => {}
+        }
+        link::die(Exit::Stuck, "its link to the coordinator failed")
+    });
 
     let mut runner = runner::Runner::new(runtime, transfer);
     queue.iter().for_each(|task| runner.run(&task));

@@ -1,17 +1,19 @@
 //! Runs one task after another, and keeps the model between them.
 
 use crate::jobs::{self, Job, Loaded};
-use crate::link::{Event, Exit, exit};
+use crate::link::{Event, die};
 use crate::task::Task;
 use crate::transfer::{Mishap, Transfer};
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow};
 use prefixlab_devices::Precision;
 use prefixlab_engine::gpt2::Gpt2;
 use prefixlab_engine::runtime::{Runtime, release_freed_memory};
 use prefixlab_experiment::job::{CONFIG, Spec, TOKENIZER, WEIGHTS};
 use prefixlab_experiment::plan::{Named, json};
 use prefixlab_models::{Checkpoint, Config, Tokenizer};
-use prefixlab_proto::{CHUNK_BYTES, Ended, Measures, from_worker::Message, named_from_wire, named_to_wire};
+use prefixlab_proto::{
+    CHUNK_BYTES, Ended, Measures, from_worker::Message, keeper::Exit, named_from_wire, named_to_wire,
+};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Instant;
 
@@ -41,8 +43,11 @@ impl Runner {
             Err(_) if task.is_recalled() => Vec::new(),
             // After such an error every later call fails too, and only a new process gets a new context.
             Err(error) if error.downcast_ref::<Thrown>().is_some_and(|Thrown(text)| text.contains("CUDA error")) => {
-                eprintln!("error: {error:#}");
-                exit(Exit::Stuck);
+                die(Exit::Stuck, &format!("{error:#}"))
+            }
+            Err(error) if matches!(error.downcast_ref(), Some(Mishap::Worker(_))) => {
+                task.log(format!("handed back: {error:#}"));
+                return task.tell(Event::Unfit(format!("{error:#}")));
             }
             Err(error) => {
                 let worth_retrying = error.is::<Mishap>() || error.is::<Thrown>();
@@ -59,11 +64,11 @@ impl Runner {
 
     fn attempt(&mut self, task: &Task) -> Result<Vec<Message>> {
         let (started, assignment) = (Instant::now(), &task.assignment);
+        let spec =
+            serde_json::from_str::<Spec>(&assignment.spec).ok().filter(|spec| spec.version() == assignment.version);
         let different_build =
-            "this worker's build has another version of the method; install the same prefixlab everywhere";
-        let spec: Spec =
-            serde_json::from_str(&assignment.spec).map_err(|error| anyhow!("{different_build} ({error})"))?;
-        ensure!(spec.version() == assignment.version, "{different_build}");
+            "this worker has another version of the job's method; install the same prefixlab everywhere";
+        let spec = spec.ok_or_else(|| Mishap::Worker(different_build.into()))?;
         let (inputs, precision) = (named_from_wire(&assignment.inputs)?, assignment.precision.parse()?);
         caught(|| self.load_model(&inputs, precision, task))?;
 
@@ -80,6 +85,7 @@ impl Runner {
                 Err(error) if pack_tokens <= SMALLEST_PACK => return Err(error.context(jobs::memory_remedy(&spec))),
                 Err(_) => (checkpoint, pack_tokens) = (job.checkpoint, pack_tokens / 2),
             }
+            release_freed_memory();
         };
         self.runtime.synchronize();
         let measures = job.measures(started);

@@ -11,6 +11,7 @@ pub struct Task {
     progress: AtomicU64,
     aborted: AtomicBool,
     recalled: AtomicBool,
+    stalled: AtomicBool,
     events: Events,
 }
 
@@ -21,6 +22,7 @@ impl Task {
             progress: AtomicU64::new(0),
             aborted: AtomicBool::new(false),
             recalled: AtomicBool::new(false),
+            stalled: AtomicBool::new(false),
             events,
         }
     }
@@ -39,7 +41,16 @@ impl Task {
         self.recalled.load(Relaxed)
     }
 
-    pub fn is_aborted(&self) -> bool {
+    /// Whether a transfer is waiting for the coordinator.
+    pub fn is_stalled(&self) -> bool {
+        self.stalled.load(Relaxed)
+    }
+
+    pub fn set_stalled(&self, stalled: bool) {
+        self.stalled.store(stalled, Relaxed);
+    }
+
+    fn is_aborted(&self) -> bool {
         self.aborted.load(Relaxed)
     }
 

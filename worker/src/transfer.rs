@@ -2,6 +2,7 @@
 
 use crate::task::Task;
 use anyhow::{Result, anyhow};
+use prefixlab_experiment::note;
 use prefixlab_experiment::{artifacts::Artifacts, digest::Digest};
 use prefixlab_proto::{Client, describe};
 use std::path::{Path, PathBuf};
@@ -14,13 +15,21 @@ const PAUSE: Duration = Duration::from_millis(250);
 const ABANDONED: Duration = Duration::from_secs(3600);
 const SMALLEST_MODEL_BYTES: u64 = 16 << 20;
 
-/// A failure of this worker's disk or of a transfer, and not of the job.
+/// A failure that is not the job's.
 #[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Mishap(String);
+pub enum Mishap {
+    /// An artifact is missing or damaged, or the attempt no longer counts.
+    #[error("{0}")]
+    Artifact(String),
+    /// This worker would fail other jobs too.
+    #[error("{0}")]
+    Worker(String),
+}
 
 fn mishap(error: anyhow::Error) -> anyhow::Error {
-    anyhow!(Mishap(describe(&error)))
+    let is_own_disk =
+        error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() != std::io::ErrorKind::NotFound);
+    anyhow!(if is_own_disk { Mishap::Worker(describe(&error)) } else { Mishap::Artifact(describe(&error)) })
 }
 
 pub struct Transfer {
@@ -80,12 +89,14 @@ impl Transfer {
         loop {
             task.advance_unless_aborted(task.progress())?;
             let client = self.client.borrow().clone();
-            match client.map(|client| self.network.block_on(call(&client))) {
+            let outcome = client.map(|client| self.network.block_on(call(&client)));
+            task.set_stalled(!matches!(outcome, Some(Ok(()))));
+            match outcome {
                 Some(Ok(())) => return Ok(()),
                 Some(Err(error)) if !may_pass(&error) => return Err(error),
                 Some(Err(error)) if describe(&error) != last_complaint => {
                     last_complaint = describe(&error);
-                    eprintln!("a transfer waits: {last_complaint}");
+                    note!("a transfer waits: {last_complaint}");
                     task.log(format!("a transfer waits: {last_complaint}"));
                 }
                 _ => {}

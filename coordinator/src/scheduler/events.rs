@@ -67,7 +67,7 @@ pub enum Event {
         worker: String,
         attempt: AttemptId,
         outcome: Outcome,
-        measures: Measures,
+        measures: Option<Measures>,
     },
     /// The worker said goodbye.
     Left {

@@ -107,14 +107,14 @@ impl Scheduler {
     }
 
     /// A repeat or a late result is released like any other, and changes nothing.
-    pub(super) fn end(&mut self, name: &str, attempt: AttemptId, outcome: Outcome, measures: Measures) {
+    pub(super) fn end(&mut self, name: &str, attempt: AttemptId, outcome: Outcome, measures: Option<Measures>) {
         self.renew_lease(name, None, 0.0);
         self.send(name, Order::Release(attempt));
         let held = self.workers.get_mut(name).and_then(|worker| worker.held.take_if(|held| held.attempt == attempt));
         let Some(key) = held.and_then(|held| held.key) else { return };
         match outcome {
             Outcome::Finished { outputs, report } => {
-                self.store(Change::Ended { attempt, ending: Ending::Finished, cause: None, measures: Some(measures) });
+                self.store(Change::Ended { attempt, ending: Ending::Finished, cause: None, measures });
                 self.store(Change::Finished { attempt, key, outputs: outputs.clone(), report });
                 if let Some(checkpoint) = self.histories.get_mut(&key).and_then(|history| history.checkpoint.take()) {
                     self.store(Change::Outdated(checkpoint));
@@ -122,12 +122,7 @@ impl Scheduler {
                 self.deliver(key, outputs);
             }
             Outcome::Failed { cause, worth_retrying } => {
-                self.store(Change::Ended {
-                    attempt,
-                    ending: Ending::Failed,
-                    cause: Some(cause.clone()),
-                    measures: Some(measures),
-                });
+                self.store(Change::Ended { attempt, ending: Ending::Failed, cause: Some(cause.clone()), measures });
                 self.count_failure(key, cause, worth_retrying);
             }
         }

@@ -133,6 +133,8 @@ async fn blocking<T: Send + 'static>(work: impl FnOnce() -> anyhow::Result<T> + 
         Some(std::io::ErrorKind::StorageFull | std::io::ErrorKind::QuotaExceeded) => {
             Status::resource_exhausted(format!("{error:#}"))
         }
+        // The disk may recover, and the caller has work to lose.
+        Some(kind) if kind != std::io::ErrorKind::NotFound => Status::unavailable(format!("{error:#}")),
         _ => Status::data_loss(format!("{error:#}")),
     })
 }

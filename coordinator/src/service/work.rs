@@ -53,7 +53,7 @@ impl Service {
                     let outcome = self.outcome(&ended, &std::mem::take(&mut report));
                     let outcome = outcome
                         .unwrap_or_else(|error| Outcome::Failed { cause: format!("{error:#}"), worth_retrying: true });
-                    let measures = ended.measures.unwrap_or_default();
+                    let measures = ended.measures;
                     self.pass_on(name, line, Event::Ended { worker, attempt: ended.attempt, outcome, measures });
                 }
                 Some(Message::Goodbye(_)) => return Ok(Event::Left { worker }),

@@ -3,6 +3,7 @@
 use super::{Revision, Store};
 use crate::scheduler::{Admission, History, Past};
 use anyhow::{Context, Result};
+use prefixlab_experiment::note;
 use prefixlab_experiment::{artifacts::Artifacts, digest::Digest, plan::Plan};
 use sqlx::{query_as, query_scalar};
 use std::sync::Arc;
@@ -71,7 +72,7 @@ impl Store {
                     priority: *priority,
                     cancelled,
                 }),
-                Err(error) => eprintln!("the sweep `{sweep}` is left out until it is submitted again: {error:#}"),
+                Err(error) => note!("the sweep `{sweep}` is left out until it is submitted again: {error:#}"),
             }
         }
         Ok(past)

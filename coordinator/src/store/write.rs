@@ -89,7 +89,7 @@ statements! {
         SELECT (SELECT work FROM attempts WHERE id = value ->> 0), value ->> 1, value -> 2, value ->> 3 FROM json_each(?1)",
     AddRecord => "INSERT OR REPLACE INTO training_records
         SELECT (SELECT work FROM attempts WHERE id = value ->> 0), value ->> 1, value ->> 2, value ->> 3, value ->> 4,
-            value ->> 5, value ->> 6, value ->> 7, value ->> 8, value -> 9
+            value ->> 5, value ->> 6, value ->> 7, value ->> 8, value -> 9, value ->> 10
         FROM json_each(?1)",
     AddMessage => "INSERT INTO messages (attempt, warning, text) SELECT value ->> 0, value ->> 1, value ->> 2 FROM json_each(?1)",
     Tally => "UPDATE cells SET rows = e.value ->> 1, correct = e.value ->> 2, ci_low = e.value ->> 3, ci_high = e.value ->> 4,
@@ -339,6 +339,7 @@ impl Batch {
                 it.dev_accuracy,
                 it.prefix,
                 it.curve,
+                it.peak_memory_bytes,
             ]);
             self.push(Statement::AddRecord, row);
         }

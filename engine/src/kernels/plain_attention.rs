@@ -27,7 +27,7 @@ impl Padded {
         for span in spans.iter() {
             let contexts = span.context.clone().map(|row| pack.rows(Queries::All) + row);
             let own_keys = contexts.chain(span.path.iter().copied());
-            keys.extend(own_keys.chain(std::iter::repeat(0)).take(most_keys).map(|key| key as i64));
+            keys.extend(own_keys.chain(std::iter::repeat(span.path[0])).take(most_keys).map(|key| key as i64));
             let own = span.queries(asking);
             for slot in 0..most_queries {
                 if slot < own.len() {

@@ -127,6 +127,7 @@ impl<'a> Trainer<'a> {
                 seconds: learner.history.seconds,
                 shared: self.learners.len() > 1,
                 trainable_parameters: learner.trainable.count(),
+                peak_memory_bytes: self.classifier.model.runtime.peak_memory_bytes(),
                 curve: learner.history.curve.clone(),
                 dev_accuracy: learner.history.kept.map(|look| look.dev_accuracy),
                 prefix: None,
@@ -217,7 +218,7 @@ impl<'a> Learner<'a> {
         let _ = self.recent_loss.zero_();
         ensure!(
             train_loss.is_finite() && dev_loss.is_finite(),
-            "the training diverged by step {step} (seed {}, lr {}); lower `lr`",
+            "the training diverged by step {step} (seed {}, lr {}); lower `lr`, or take that value out of its list",
             self.trainee.member.seed,
             training.lr
         );

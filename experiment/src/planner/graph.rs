@@ -123,7 +123,7 @@ impl Graph {
         self.plan.cells.push(cell);
     }
 
-    pub fn finish(mut self) -> Planned {
+    pub fn finish(mut self, warnings: Vec<String>) -> Planned {
         for replays in self.replays.values().filter(|replays| !replays.iter().map(|(_, prefix)| prefix).all_equal()) {
             for &(cell, _) in replays {
                 self.plan.cells[cell].transferred = true;
@@ -132,6 +132,6 @@ impl Graph {
         }
         let needed = self.plan.artifacts();
         self.uploads.retain(|digest, _| needed.contains(digest));
-        Planned { plan: self.plan, uploads: self.uploads }
+        Planned { plan: self.plan, uploads: self.uploads, warnings }
     }
 }

@@ -64,6 +64,7 @@ pub struct Planned {
     pub plan: Plan,
     /// The artifacts that the plan reads, apart from the models' files.
     pub uploads: HashMap<Digest, Vec<u8>>,
+    pub warnings: Vec<String>,
 }
 
 /// `open_models` is called once the data has been read, so that a slip there does not wait for a download.
@@ -88,7 +89,7 @@ pub fn plan<'m>(
             defences::plan(&mut graph, &setting, &victim, &mut attacks)?;
         }
     }
-    let planned = graph.finish();
+    let planned = graph.finish(tasks.iter().flat_map(TaskData::leaks).collect());
     ensure!(
         !planned.plan.cells.is_empty(),
         "{}: the `only` keys leave nothing to run; widen them",

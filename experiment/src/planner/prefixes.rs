@@ -214,20 +214,24 @@ fn add_timers(
         ..training.clone()
     });
     let timed: Vec<_> = timed.collect();
-    let distinct = timed.iter().unique_by(|training| format!("{training:?}"));
-    for (training, device) in iproduct!(distinct, devices) {
-        let alike: Vec<_> = timed.iter().positions(|other| other == training).map(|index| first + index).collect();
+    let distinct = timed.iter().unique_by(|training| format!("{training:?}")).cloned().collect_vec();
+    for device in devices.iter().filter(|_| !distinct.is_empty()) {
         let train = setting.data.train()?;
-        let PlannedTraining { origin, labels, .. } = &graph.plan.trainings[alike[0]];
-        let name = job_name("time", origin, &[device], &labels.variant);
-        let cost = cost::training_steps(setting.facts(), train, training, TIMED_STEPS);
-        let spec = Spec::Time { task: setting.task(), training: training.clone(), device: device.clone() };
+        let origin = Origin { prefix: "all".into(), ..graph.plan.trainings[first].origin.clone() };
+        let cost =
+            distinct.iter().map(|training| cost::training_steps(setting.facts(), train, training, TIMED_STEPS)).sum();
+        let spec = Spec::Time { task: setting.task(), trainings: distinct.clone(), device: device.clone() };
+        let shard = Shard::new(spec, cost).with(job::TRAIN, train.whole.clone());
         let timer = graph.add(
-            name,
+            job_name("time", &origin, &[device], &setting.data.labels.variant),
             Some(setting.facts()),
-            vec![Shard::new(spec, cost).with(job::TRAIN, train.whole.clone())],
+            vec![shard],
         )?;
-        alike.into_iter().for_each(|index| graph.plan.trainings[index].timers.push(timer.nodes.start));
+        for (planned, training) in graph.plan.trainings[first..].iter_mut().zip(&timed) {
+            planned
+                .timers
+                .extend(distinct.iter().position(|other| other == training).map(|place| (timer.nodes.start, place)));
+        }
     }
     Ok(())
 }

@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use itertools::Itertools;
 use serde::Serialize;
 use serde_json::{Value, json};
-use std::path::PathBuf;
+use std::{collections::HashSet, path::PathBuf};
 
 /// Rows to a shard of an attack or of a plain evaluation.
 pub const SHARD_ROWS: usize = 128;
@@ -77,6 +77,17 @@ impl<'a> TaskData<'a> {
         let seed_label = if sweep.data_seeds.len() > 1 { format!("data_seed={data_seed}") } else { String::new() };
         let labels = Labels::default().and("task", &variant.label, keys).and("data_seed", &seed_label, &data_seed);
         Ok(TaskData { table, task, data_seed, labels, train, dev, test })
+    }
+
+    /// Says so if most test rows also stand where settings are chosen or the prefix is trained.
+    pub fn leaks(&self) -> impl Iterator<Item = String> {
+        [("train", &self.train), ("dev", &self.dev)].into_iter().filter_map(|(name, split)| {
+            let seen: HashSet<_> = split.as_ref()?.examples.iter().map(|it| (&it.text, &it.others)).collect();
+            let (rows, task) = (&self.test.examples, &self.table.name);
+            let shared = rows.iter().filter(|it| seen.contains(&(&it.text, &it.others))).count();
+            let text = format!("{shared} of the {} test rows of `{task}` are {name} rows too, so are not held out; give `{name}` other rows", rows.len());
+            (2 * shared > rows.len().min(seen.len())).then_some(text)
+        })
     }
 
     pub fn train(&self) -> Result<&Split> {

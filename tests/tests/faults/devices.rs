@@ -16,21 +16,24 @@ fn memory_levels_off_over_twenty_jobs() {
 #[test]
 fn running_out_of_memory_cuts_packs_or_names_the_setting_and_the_next_job_runs() {
     let project = Project::default();
-    // A token's activations take over 100 kB in each block.
-    Tiny { inner: 32768, width: 16, ..Tiny::default() }.write(&project.path("model")).unwrap();
-    let tables = "rows = { dev = 2 }\n[prefixes.standard]\nmax_steps = 1\n";
+    // A token's activations take 260 kB in each block.
+    Tiny { inner: 65536, width: 16, ..Tiny::default() }.write(&project.path("model")).unwrap();
+    let tables = "rows = { train = 40, dev = 2 }\n[prefixes.standard]\nmax_steps = 1\n";
     project.sweep(&format!("{tables}batch = 1"));
+    let in_f32 = || project.edit("s.toml", "seed = 1", "precision = 'f32'");
+    in_f32();
     let (_server, worker) = (project.serve("--attempts 1"), project.worker());
     project.write_rows("test.jsonl", &prefixlab_models::tiny::reviews(2, 3));
     project.expect(0, "submit s.toml --wait");
 
     let id = worker.worker();
     let used = prefixlab_devices::proc_bytes(&format!("/proc/{id}/status"), "VmData").unwrap();
-    let limit = libc::rlimit { rlim_cur: used + (150 << 20), rlim_max: libc::RLIM_INFINITY };
+    let limit = libc::rlimit { rlim_cur: used + (400 << 20), rlim_max: libc::RLIM_INFINITY };
     // SAFETY: the pointers are to a live local and null.
     assert_eq!(unsafe { libc::prlimit(id as i32, libc::RLIMIT_DATA, &limit, std::ptr::null_mut()) }, 0);
-    project.write_rows("test.jsonl", &prefixlab_models::tiny::reviews(600, 3));
-    project.sweep(&format!("{tables}batch = 100\n[defences.robust-prefix]\nlr = 0.1\nsteps = 1\nbatch = [600, 2]"));
+    project.write_rows("test.jsonl", &prefixlab_models::tiny::reviews(160, 3));
+    project.sweep(&format!("{tables}batch = 40\n[defences.robust-prefix]\nlr = 0.1\nsteps = 1\nbatch = [160, 2]"));
+    in_f32();
     let printed = project.expect(1, "submit s.toml --wait");
     assert!(
         printed.err.contains("packs were cut from 512 to") && printed.err.contains("lower the defence's `batch`"),
@@ -39,7 +42,7 @@ fn running_out_of_memory_cuts_packs_or_names_the_setting_and_the_next_job_runs()
     );
     assert_eq!(
         project.query("SELECT variant, settings ->> '$.prefix.batch' FROM results"),
-        json!([["", 100], ["robust-prefix.batch=2", 100]])
+        json!([["", 40], ["robust-prefix.batch=2", 40]])
     );
     assert_eq!(worker.worker(), id);
 }

@@ -129,6 +129,38 @@ fn a_coordinator_killed_at_every_stage_redoes_nothing() {
 }
 
 #[test]
+fn a_worker_with_a_broken_disk_costs_no_job_its_attempts() {
+    let project = Project::default();
+    project.sweep("[prefixes.standard]\nmax_steps = 5");
+    let _server = project.serve("--attempts 1");
+    project.write("away/cache", "a file, where a folder should be");
+    project.access().write(&project.path("away/access.toml")).unwrap();
+    let broken = project.start("worker --threads 1 --access away/access.toml --cache away/cache");
+    project.expect(0, "submit s.toml");
+    project
+        .wait_for_row("SELECT 1 FROM logs WHERE attempt = 2 AND text LIKE 'handed back: cannot write in away/cache%'");
+    broken.wait_for("gave up: cannot write in away/cache");
+
+    let _healthy = project.worker();
+    project.expect(0, "submit s.toml --wait");
+    assert_eq!(project.value("SELECT count(*) FROM timings WHERE state = 'failed'"), 0);
+}
+
+#[test]
+fn an_idle_device_stays_while_its_neighbour_works_and_then_both_leave() {
+    let project = Project::default();
+    project.sweep(ENDLESS);
+    let _server = project.serve("");
+    project.expect(0, "submit s.toml");
+    let mut node = project.start("worker --threads 1 --device cpu --device cpu --idle-exit 3");
+    project.wait_for_row("SELECT 1 FROM logs");
+    sleep(Duration::from_secs(4));
+    assert_eq!(children(node.id()).len(), 2);
+    project.expect(0, "cancel s");
+    assert_eq!(node.status(), Some(0));
+}
+
+#[test]
 fn a_job_that_keeps_killing_its_worker_is_given_up() {
     let (project, _server, worker) = training(ENDLESS, "--attempts 2");
     for attempt in 1..=2 {

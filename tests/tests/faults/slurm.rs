@@ -33,7 +33,7 @@ fn workers_are_submitted_replaced_let_go_and_cancelled() {
     project.sweep(ENDLESS);
     project.write("refuse", "");
     let _server = project.serve("");
-    let mut pool = project.start("slurm --max-workers 3 --poll 0.1 --idle-exit 1 -- --gres=gpu:1");
+    let mut pool = project.start("slurm --max-workers 3 --poll 0.1 --idle-exit 3 -- --gres=gpu:1");
     project.expect(0, "submit s.toml");
 
     pool.wait_for("QOSMaxSubmitJobPerUserLimit; submitting nothing for 400.0ms");

@@ -216,6 +216,17 @@ fn ctrl_c_stops_cleanly_and_the_same_command_carries_on() {
 }
 
 #[test]
+fn a_watcher_ends_with_the_run_that_it_watches() {
+    let project = Project::default();
+    project.sweep("[prefixes.standard]\nmax_steps = 1500");
+    project.edit("s.toml", "dev.jsonl", "test.jsonl");
+    let run = project.start("run s.toml --threads 1");
+    run.wait_for("warning: 150 of the 150 test rows of `toy` are dev rows too");
+    run.wait_for("shards");
+    assert!(project.expect(0, "status --watch").out.contains("3 of 3 shards done"));
+}
+
+#[test]
 fn a_failed_job_ends_with_status_one_and_the_rest_is_kept() {
     let project = Project::default();
     project.sweep(&format!("{QUICK}[prefixes.wild]\nmethod = 'standard'\nrecipe = 'paper'\nlr = 1e38\nmax_steps = 5"));

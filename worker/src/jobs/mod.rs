@@ -24,7 +24,7 @@ use std::time::Instant;
 pub fn run(spec: &Spec, job: &mut Job) -> Result<()> {
     match spec {
         Spec::Train { task, members } => train::train(job, task, members),
-        Spec::Time { task, training, .. } => train::time(job, task, training),
+        Spec::Time { task, trainings, .. } => train::time(job, task, trainings),
         Spec::Select { variants, seeds } => choose::best_variant(job, *variants, *seeds),
         Spec::Collect { task, collection } => collect::collect(job, task, *collection),
         Spec::Search { task, seed, search } => search::trigger(job, task, *seed, search),

@@ -1,5 +1,6 @@
 use super::{Job, victim::labelled};
 use crate::link::Event;
+use crate::transfer::Mishap;
 use anyhow::{Context, Result};
 use itertools::Itertools;
 use prefixlab_engine::classifier::{Classifier, Labelled};
@@ -15,7 +16,7 @@ use prefixlab_proto::{Checkpoint, from_worker::Message};
 use std::collections::HashMap;
 use std::time::Instant;
 
-/// Steps that a `time` job takes and throws away, while kernels are compiled and memory is first touched.
+/// Steps that are taken and thrown away, while kernels are compiled and memory is first touched.
 const WARM_UP_STEPS: usize = 2;
 
 pub fn train(job: &mut Job, task: &Task, members: &[Member]) -> Result<()> {
@@ -32,6 +33,10 @@ pub fn train(job: &mut Job, task: &Task, members: &[Member]) -> Result<()> {
         labels = encoder.labels;
     }
     let classifier = Classifier::new(&loaded.model, &labels);
+    // A GPU loads its kernels at their first use, which takes as long as many steps.
+    if let (true, Some(first)) = (loaded.model.runtime.device.is_cuda(), members.first()) {
+        timed_steps(job, &classifier, &first.training, &rows[&first.training.length].0, WARM_UP_STEPS)?;
+    }
     let trainees = members.iter().map(|member| {
         let (train, dev) = &rows[&member.training.length];
         Trainee { member, train, dev }
@@ -73,22 +78,35 @@ pub fn train(job: &mut Job, task: &Task, members: &[Member]) -> Result<()> {
     Ok(())
 }
 
-/// Every training that is timed meets the same rows.
-pub fn time(job: &mut Job, task: &Task, training: &Training) -> Result<()> {
-    let (loaded, assignment) = (job.loaded()?, job.task);
-    let encoder = Encoder::new(&loaded.tokenizer, task, training.length, training.answer)?;
-    let train = labelled(&encoder.leaving_room_for_labels(), &job.json::<Vec<Example>>(TRAIN)?, &[])?;
-    let classifier = Classifier::new(&loaded.model, &encoder.labels);
-    for training in [Training { max_steps: Some(WARM_UP_STEPS), ..training.clone() }, training.clone()] {
-        let member = Member { seed: 0, training };
-        let mut trainer = Trainer::new(&classifier, vec![Trainee { member: &member, train: &train, dev: &[] }]);
-        job.start_computing();
-        while !trainer.is_finished() {
-            trainer.advance(&|| false, &|share| assignment.advance(share))?;
-        }
-        job.report.trainings = trainer.results().into_iter().map(|(_, record)| record).collect();
+/// One job times them all, so that they meet the same device and the same rows.
+pub fn time(job: &mut Job, task: &Task, trainings: &[Training]) -> Result<()> {
+    let (loaded, examples): (_, Vec<Example>) = (job.loaded()?, job.json(TRAIN)?);
+    for training in trainings {
+        let encoder = Encoder::new(&loaded.tokenizer, task, training.length, training.answer)?;
+        let train = labelled(&encoder.leaving_room_for_labels(), &examples, &[])?;
+        let classifier = Classifier::new(&loaded.model, &encoder.labels);
+        release_freed_memory();
+        loaded.model.runtime.reset_peak_memory();
+        timed_steps(job, &classifier, training, &train, WARM_UP_STEPS)?;
+        let record = timed_steps(job, &classifier, training, &train, training.steps(train.len()))?;
+        job.report.trainings.extend(record);
     }
     Ok(())
+}
+
+fn timed_steps(
+    job: &Job,
+    classifier: &Classifier,
+    training: &Training,
+    train: &[Labelled],
+    steps: usize,
+) -> Result<Option<TrainingRecord>> {
+    let member = Member { seed: 0, training: Training { epochs: None, max_steps: Some(steps), ..training.clone() } };
+    let mut trainer = Trainer::new(classifier, vec![Trainee { member: &member, train, dev: &[] }]);
+    while !trainer.is_finished() {
+        trainer.advance(&|| false, &|_| job.task.advance(job.task.progress()))?;
+    }
+    Ok(trainer.results().pop().map(|(_, record)| record))
 }
 
 /// A checkpoint that has been lost costs its steps, and no more.
@@ -98,6 +116,7 @@ fn resume(job: &Job, trainer: &mut Trainer) -> Result<()> {
             trainer.restore(&bytes)?;
             job.task.log(format!("resumed {}", position(trainer)));
         }
+        Some(Err(error)) if matches!(error.downcast_ref(), Some(Mishap::Worker(_))) => return Err(error),
         Some(Err(error)) => job.task.log(format!("starting over, since the checkpoint is lost: {error:#}")),
         None => {}
     }
