@@ -107,10 +107,10 @@ impl Gpt2 {
     pub fn start(&self, pack: &Pack, pass: Pass) -> Projected {
         let mut x = pick(&self.wte, &pack.tokens) + self.wpe.index_select(0, &pack.positions);
         if let Some(offsets) = pass.offsets {
-            x = x + offsets;
+            x += offsets;
         }
         if let Some(dropout) = pass.dropout {
-            x = x * dropout.embeddings();
+            x *= dropout.embeddings();
         }
         let first = self.block(0, pass);
         let normed = first.ln_1.apply(&x).to_kind(first.kind);
@@ -194,7 +194,9 @@ impl Gpt2 {
     pub(crate) fn head(&self) -> &Linear {
         self.head.get_or_init(|| {
             let centred = self.embeddings() - self.embeddings().mean_dim(0, true, Kind::Float);
+            // A softmax's gradient sums to zero, so going backward the mean makes no difference.
             Linear::new(centred.to_kind(kind(self.precision)), None, self.runtime.linear_kernels(self.precision))
+                .with_gradient_through(&self.embeddings())
         })
     }
 

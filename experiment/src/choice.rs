@@ -50,7 +50,7 @@ mod tests {
     #[test]
     fn robustness_is_bought_only_within_the_clean_budget() {
         let curve: [(f64, &[f64]); 4] =
-            [(0.956, &[0.094, 0.049]), (0.919, &[0.318, 0.646]), (0.878, &[0.396, 0.893]), (0.604, &[0.482, 0.654])];
+            [(0.956, &[0.094, 0.049]), (0.919, &[0.32, 0.646]), (0.878, &[0.396, 0.893]), (0.604, &[0.482, 0.654])];
         assert_eq!(choose(0.02, &curve), 0);
         assert_eq!(choose(0.037, &curve), 1);
         assert_eq!(choose(1.0, &curve), 2);

@@ -67,7 +67,9 @@ impl Dialler {
                 note!("joined the coordinator at {}", access.address);
                 (self.pause, self.last_complaint) = (FIRST_PAUSE, String::new());
             }
-            let _ = order.message.map(|order| self.events.send(Event::Order(order)));
+            if let Some(order) = order.message {
+                let _ = self.events.send(Event::Order(order));
+            }
         }
         Ok(())
     }

@@ -216,6 +216,8 @@ impl Link {
     }
 
     fn send(&self, message: Message) {
-        let _ = self.line.as_ref().map(|line| line.send(message.into()));
+        if let Some(line) = &self.line {
+            let _ = line.send(message.into());
+        }
     }
 }

@@ -35,6 +35,11 @@ impl Packed {
     fn backward(&self) -> &Tensor {
         self.backward.get_or_init(|| bridge::pack_weight(&self.forward.to_dense(None, false).tr().contiguous()))
     }
+
+    fn input_gradient(&self, gradient: &Tensor) -> Tensor {
+        let transpose = self.backward();
+        bridge::linear(&gradient.to_kind(transpose.kind()), transpose, None).to_kind(gradient.kind())
+    }
 }
 
 impl Linear {
@@ -50,6 +55,14 @@ impl Linear {
         Linear { weight, bias }
     }
 
+    /// Goes backward through `weight`, an f32 matrix that is in memory anyway, in place of a second layout.
+    pub fn with_gradient_through(self, weight: &Tensor) -> Linear {
+        if let Weight::Packed(packed) = &self.weight {
+            let _ = packed.backward.set(weight.tr());
+        }
+        self
+    }
+
     /// Does now what the first backward pass would do, so that it is not timed as training.
     pub fn prepare_backward(&self) {
         if let Weight::Packed(packed) = &self.weight {
@@ -63,7 +76,7 @@ impl Linear {
             Weight::Packed(packed) => {
                 let (y, packed) = (bridge::linear(x, &packed.forward, self.bias.as_ref()), packed.clone());
                 let [y] = bridge::with_backward([y], [x], move |[gradient]| {
-                    [gradient.map_or_else(Tensor::new, |gradient| bridge::linear(&gradient, packed.backward(), None))]
+                    [gradient.map_or_else(Tensor::new, |gradient| packed.input_gradient(&gradient))]
                 });
                 y
             }

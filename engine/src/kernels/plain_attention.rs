@@ -62,7 +62,7 @@ pub fn attend(attention: &Attention, queries: &Tensor, keys_values: &Tensor, con
         let numbers = |count: i64| Tensor::arange(count, (Kind::Int64, weights.device()));
         let starts = pick(&dropout.starts, &padded.queries).unsqueeze(1).unsqueeze(-1);
         let within = numbers(attention.heads as i64).view([-1, 1, 1]) * dropout.stride as i64 + numbers(keys.size()[2]);
-        weights = weights * pick(&dropout.table, &(starts + within));
+        weights = &weights * pick(&dropout.table, &(starts + within));
     }
     let mixed = weights.matmul(&values).transpose(1, 2).reshape([-1, queries.size()[1]]);
     pick(&mixed, &padded.places).to_kind(queries.kind())

@@ -64,7 +64,7 @@ impl<'a> Trainer<'a> {
         let learners = trainees.into_iter().map(|trainee| {
             let Member { seed, training } = trainee.member;
             if training.loss == Loss::Vocabulary {
-                model.head().prepare_backward();
+                model.head();
             }
             if training.dropout {
                 model.dropout_tables();

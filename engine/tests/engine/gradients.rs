@@ -61,12 +61,12 @@ fn the_prefix_gradient_matches_finite_differences() {
 
 #[test]
 fn both_kernels_and_both_precisions_agree() {
-    for dropout in [false, true] {
+    for (dropout, loss) in [(false, Loss::Labels), (true, Loss::Vocabulary)] {
         let run = |kernels, precision| {
             let world = World::tiny(kernels, precision);
             loss_and_gradient(
                 &world,
-                &Training { dropout, ..settings() },
+                &Training { dropout, loss, ..settings() },
                 &mixed_rows(&world),
                 &world.random_prefix(3, 1).keys_values,
             )
