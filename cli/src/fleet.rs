@@ -20,6 +20,8 @@ const MOST_THREADS_PER_GPU: usize = 4;
 /// The status of a program whose libraries do not load.
 const CANNOT_LOAD: i32 = 127;
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+/// A worker leaves by itself sooner than this, unless it hangs.
+const STOP_LIMIT: Duration = Duration::from_secs(28);
 /// Deaths in a row that no job can be blamed for. The pauses between them come to several minutes.
 const MOST_OWN_DEATHS: u32 = 20;
 
@@ -176,6 +178,7 @@ impl Fleet {
         tokio::select! {
             _ = self.gone() => {}
             () = stop.insisted() => {}
+            () = tokio::time::sleep(STOP_LIMIT) => {}
         }
         self.keepers.shutdown().await;
     }

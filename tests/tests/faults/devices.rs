@@ -3,14 +3,21 @@ use prefixlab_models::tiny::Tiny;
 use serde_json::json;
 
 #[test]
-fn memory_levels_off_over_twenty_jobs() {
+fn memory_levels_off_over_twenty_jobs_that_finish_or_are_cancelled() {
     let project = Project::default();
-    project.sweep("[prefixes.adversarial]\nrecipe = 'paper'\nmax_steps = 10\npgd_steps = 2");
-    project.edit("s.toml", "seed = 1", &format!("seed = {:?}", Vec::from_iter(1..=20)));
-    project.run();
-    let peaks = project.query("SELECT peak_memory_bytes FROM timings WHERE kind = 'train' ORDER BY started_at");
-    let peak = |job: usize| peaks[job][0].as_f64().unwrap();
-    assert!(peak(19) < 1.03 * peak(9) && peak(19) < 1.15 * peak(1), "{peaks}");
+    let _processes = (project.serve(""), project.worker());
+    let table = "[prefixes.adversarial]\nrecipe = 'paper'\npgd_steps = 2\neval_every = 10";
+    for round in 1..=10 {
+        project.sweep(&format!("{table}\nlr = {round}e-5\nmax_steps = 100000000"));
+        project.expect(0, "submit s.toml");
+        project.wait_for_row("SELECT 1 FROM logs WHERE text LIKE '%step 10:%'");
+        project.expect(0, "cancel s");
+        project.edit("s.toml", "100000000", "10");
+        project.expect(0, "submit s.toml --wait");
+    }
+    let peaks = project.query("SELECT peak_memory_bytes FROM all_costs");
+    let peak = |round: usize| peaks[round][0].as_f64().unwrap();
+    assert!(peak(9) < 1.03 * peak(4) && peak(9) < 1.15 * peak(0), "{peaks}");
 }
 
 #[test]

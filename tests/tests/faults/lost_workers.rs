@@ -39,7 +39,7 @@ fn a_worker_stopped_past_its_lease_is_fenced_off_and_works_again() {
     drop(second);
     signal(first.worker(), libc::SIGCONT);
 
-    project.write("t.toml", project.read("s.toml").replace("1200", "5"));
+    project.write("t.toml", project.read("s.toml").replace("3000", "5"));
     project.expect(0, "submit t.toml --wait");
     assert_eq!(
         project.query("SELECT state FROM timings WHERE sweep = 's' AND kind = 'train' ORDER BY attempt"),
@@ -78,7 +78,7 @@ fn a_preempted_worker_saves_its_work_and_costs_no_retry() {
 
     let _next = project.worker();
     project.expect(0, "submit s.toml --wait");
-    assert_eq!(project.value("SELECT count(*) FROM logs WHERE text LIKE '%training loss%'"), 1200 / 50);
+    assert_eq!(project.value("SELECT count(*) FROM logs WHERE text LIKE '%training loss%'"), 3000 / 50);
 }
 
 #[test]

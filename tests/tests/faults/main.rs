@@ -13,8 +13,8 @@ use prefixlab_proto::Client;
 use prefixlab_tests::{Process, Project};
 use serde_json::Value;
 
-/// A training of a second or two.
-const TRAINING: &str = "[prefixes.standard]\nmax_steps = 1200\neval_every = 50\ndropout = true\n";
+/// A training of a few seconds.
+const TRAINING: &str = "[prefixes.standard]\nmax_steps = 3000\neval_every = 50\ndropout = true\n";
 /// One that only a test can end.
 const ENDLESS: &str = "[prefixes.standard]\nmax_steps = 100000000\neval_every = 50\n";
 

@@ -191,7 +191,7 @@ fn odd_texts_go_through_every_job_and_are_stored_as_they_were() {
 
 #[test]
 fn ctrl_c_stops_cleanly_and_the_same_command_carries_on() {
-    let tables = "[prefixes.standard]\nmax_steps = 1200\neval_every = 50\ndropout = true";
+    let tables = "[prefixes.standard]\nmax_steps = 3000\neval_every = 50\ndropout = true";
     let (unbroken, project) = (Project::default(), Project::default());
     project.sweep(tables);
     let mut run = project.start("run s.toml --threads 1");
