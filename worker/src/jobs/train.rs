@@ -33,7 +33,7 @@ pub fn train(job: &mut Job, task: &Task, members: &[Member]) -> Result<()> {
         labels = encoder.labels;
     }
     let classifier = Classifier::new(&loaded.model, &labels);
-    // A GPU loads its kernels at their first use, which takes as long as many steps.
+    // A GPU loads its kernels at their first use, which must not count as training.
     if let (true, Some(first)) = (loaded.model.runtime.device.is_cuda(), members.first()) {
         timed_steps(job, &classifier, &first.training, &rows[&first.training.length].0, WARM_UP_STEPS)?;
     }
