@@ -1,8 +1,15 @@
 //! Text attacks. An attack is a search that asks a victim for scores, and knows no tensor.
 
+pub mod command;
+pub mod distance;
 pub mod driver;
+pub mod pool;
+pub mod pwws;
+pub mod rewrite;
 pub mod substitutes;
 pub mod textbugger;
+pub mod typos;
 pub mod uat;
+pub mod viper;
 pub mod wordnet;
 pub mod words;

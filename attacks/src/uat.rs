@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use itertools::Itertools;
-use prefixlab_experiment::methods::TriggerSearch;
+use prefixlab_experiment::methods::{Profile, TriggerSearch};
 use prefixlab_experiment::random::stream;
 use rand::seq::{IndexedRandom, SliceRandom};
 use std::collections::HashMap;
@@ -42,15 +42,16 @@ pub struct Search<'a> {
 }
 
 impl Search<'_> {
-    /// The trigger that leaves the lowest dev accuracy. The search ends early when an epoch does not lower it.
-    /// `progress` hears the share of the batches that are done.
+    /// The trigger that leaves the lowest dev accuracy. In the standard profile, an epoch that does not lower it is
+    /// the last. `lengths` are those of the training rows, and `progress` hears the share of the batches that are done.
     pub fn run(
         &self,
         victim: &mut dyn WhiteBox,
-        rows: usize,
+        lengths: &[usize],
         mut progress: impl FnMut(f64) -> Result<()>,
     ) -> Result<Trigger> {
-        let TriggerSearch { length, epochs, batch: batch_size, .. } = *self.settings;
+        let (TriggerSearch { profile, length, epochs, batch: batch_size, .. }, rows) =
+            (self.settings.clone(), lengths.len());
         let first = self.allowed.iter().find(|&&token| token == self.initial_token).or(self.allowed.first());
         ensure!(first.is_some(), "`ban` leaves no token to make a trigger of");
         let mut beam = vec![first.into_iter().copied().cycle().take(length).collect_vec()];
@@ -58,7 +59,10 @@ impl Search<'_> {
 
         for epoch in 0..epochs {
             let mut order = (0..rows).collect_vec();
-            order.shuffle(&mut stream(self.seed, "uat", &[epoch as u64]));
+            match profile {
+                Profile::Standard => order.shuffle(&mut stream(self.seed, "uat", &[epoch as u64])),
+                Profile::Paper => order.sort_by_key(|&row| lengths[row]),
+            }
             let batches = rows.div_ceil(batch_size);
             for (index, batch) in order.chunks(batch_size).enumerate() {
                 beam = self.improve(victim, beam, batch)?;
@@ -67,20 +71,21 @@ impl Search<'_> {
             let before = best.1.accuracy;
             let scored = beam.iter().cloned().zip(victim.on_dev(&beam)?);
             best = scored.fold(best, |best, next| if next.1.rank(&best.1).is_lt() { next } else { best });
-            if best.1.accuracy >= before || best.1.accuracy == 0.0 {
+            if profile == Profile::Standard && (best.1.accuracy >= before || best.1.accuracy == 0.0) {
                 break;
             }
         }
         Ok(best.0)
     }
 
-    /// One pass over the trigger's positions on one batch. The beam's own triggers compete with their flips.
+    /// One pass over the trigger's positions on one batch. The beam's own triggers compete with their flips, though
+    /// not in the paper's profile.
     pub fn improve(&self, victim: &mut dyn WhiteBox, mut beam: Vec<Trigger>, batch: &[usize]) -> Result<Vec<Trigger>> {
         // A trigger that stays in the beam needs no second gradient and no second loss.
         let mut candidates: HashMap<Trigger, Vec<Vec<u32>>> = HashMap::new();
         let mut losses: HashMap<Trigger, f32> = HashMap::new();
         for position in 0..self.settings.length {
-            let mut pool = beam.clone();
+            let mut pool = if self.settings.profile == Profile::Paper { Vec::new() } else { beam.clone() };
             for trigger in &beam {
                 if let Entry::Vacant(entry) = candidates.entry(trigger.clone()) {
                     entry.insert(victim.gains(trigger, batch)?.iter().map(|gains| self.hotflip(gains)).collect());

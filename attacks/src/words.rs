@@ -1,30 +1,62 @@
-//! A text as tokens that can be replaced one by one, leaving every other byte alone.
+//! A text as tokens that can be replaced one by one.
 
+use crate::driver::{Oracle, Verdict};
+use crate::pool::Outcome;
 use prefixlab_experiment::rows::Edit;
 use regex::Regex;
-use std::{ops::Range, sync::LazyLock};
+use std::{borrow::Cow, ops::Range, sync::LazyLock};
 
 static TOKEN: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\w+|[^\w\s]+").expect("the pattern is valid"));
+
+pub fn tokens(text: &str) -> Vec<&str> {
+    TOKEN.find_iter(text).map(|found| found.as_str()).collect()
+}
 
 pub fn is_word(token: &str) -> bool {
     token.chars().all(char::is_alphabetic)
 }
 
+pub fn capitalised(word: &str) -> String {
+    let mut letters = word.chars();
+    letters.next().into_iter().flat_map(char::to_uppercase).chain(letters).collect()
+}
+
+/// How tokens become a text again.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Layout {
+    /// Every byte between them stays.
+    Original,
+    /// With new spacing and sentence case, as in the paper's attacks.
+    Rebuilt { lower_case: bool },
+}
+
+#[derive(Clone)]
 pub struct Draft<'a> {
     original: &'a str,
+    layout: Layout,
     spans: Vec<Range<usize>>,
-    /// Token index and its replacement, in the order in which they were made.
-    replaced: Vec<(usize, String)>,
+    current: Vec<Cow<'a, str>>,
+    /// The tokens that have been replaced, in that order.
+    replaced: Vec<usize>,
 }
 
 impl<'a> Draft<'a> {
-    pub fn new(original: &'a str) -> Draft<'a> {
-        Draft { original, spans: TOKEN.find_iter(original).map(|found| found.range()).collect(), replaced: Vec::new() }
+    pub fn new(original: &'a str, layout: Layout) -> Draft<'a> {
+        let spans: Vec<_> = TOKEN.find_iter(original).map(|found| found.range()).collect();
+        let token = |span: &Range<usize>| match layout {
+            Layout::Rebuilt { lower_case: true } => original[span.clone()].to_lowercase().into(),
+            _ => original[span.clone()].into(),
+        };
+        Draft { original, layout, current: spans.iter().map(token).collect(), spans, replaced: Vec::new() }
     }
 
-    /// The tokens of the original.
-    pub fn tokens(&self) -> Vec<&'a str> {
-        self.spans.iter().map(|span| &self.original[span.clone()]).collect()
+    /// The tokens as they now stand.
+    pub fn tokens(&self) -> Vec<&str> {
+        self.current.iter().map(Cow::as_ref).collect()
+    }
+
+    pub fn text(&self) -> String {
+        self.with(&[], "")
     }
 
     /// The original without one token, and without the space that this would double.
@@ -34,29 +66,67 @@ impl<'a> Draft<'a> {
         format!("{before}{}", if doubled { after.strip_prefix(' ').unwrap_or(after) } else { after })
     }
 
-    /// The text as it would be with one more token replaced.
-    pub fn with(&self, index: usize, replacement: &str) -> String {
-        let mut replaced: Vec<_> = self.replaced.iter().map(|(index, text)| (*index, text.as_str())).collect();
-        replaced.push((index, replacement));
-        replaced.sort_unstable();
+    /// The text as it would be with the tokens at `places` replaced too.
+    pub fn with(&self, places: &[usize], replacement: &str) -> String {
+        let tokens = self.current.iter().enumerate();
+        let tokens = tokens.map(|(index, token)| if places.contains(&index) { replacement } else { token });
+        if self.layout != Layout::Original {
+            return rebuild(tokens);
+        }
         let (mut text, mut copied) = (String::new(), 0);
-        for (index, replacement) in replaced {
-            text.extend([&self.original[copied..self.spans[index].start], replacement]);
-            copied = self.spans[index].end;
+        for (span, token) in self.spans.iter().zip(tokens) {
+            text.extend([&self.original[copied..span.start], token]);
+            copied = span.end;
         }
         text + &self.original[copied..]
     }
 
     /// Each token may be replaced once.
-    pub fn replace(&mut self, index: usize, replacement: &str) {
-        self.replaced.push((index, replacement.into()));
+    pub fn replace(&mut self, places: &[usize], replacement: &str) {
+        places.iter().for_each(|&index| self.current[index] = replacement.to_string().into());
+        self.replaced.extend(places);
     }
 
     pub fn edits(&self) -> Vec<Edit> {
-        let edit = |(index, to): &(usize, String)| {
-            let span = self.spans[*index].clone();
-            Edit { at: self.original[..span.start].chars().count(), from: self.original[span].into(), to: to.clone() }
+        let edit = |&index: &usize| {
+            let (span, to) = (self.spans[index].clone(), self.current[index].to_string());
+            Edit { at: self.original[..span.start].chars().count(), from: self.original[span].into(), to }
         };
         self.replaced.iter().map(edit).collect()
     }
+
+    pub fn fooled(&self) -> Outcome {
+        Outcome::Fooled { text: self.text(), edits: self.edits() }
+    }
+
+    /// The verdict from which a search starts, or its outcome if it need not. A rebuilt text costs one more query.
+    pub async fn start(&self, oracle: &Oracle<'_, '_>) -> Result<Verdict, Outcome> {
+        if self.layout == Layout::Original {
+            return Ok(oracle.clean);
+        }
+        match oracle.ask_one(&self.text()).await {
+            Some(verdict) if verdict.fooled => Err(Outcome::FooledByFormat(self.text())),
+            verdict => verdict.ok_or(Outcome::Failed),
+        }
+    }
+}
+
+/// Joins tokens as OpenAttack does.
+fn rebuild<'t>(tokens: impl Iterator<Item = &'t str>) -> String {
+    let (mut text, mut starts_sentence) = (String::new(), true);
+    for token in tokens {
+        if [".", "?", "!", ".?", "?!", ".?!"].contains(&token) {
+            text += token;
+            starts_sentence = true;
+        } else if token.strip_prefix('\'').is_some_and(|rest| !rest.is_empty() && !rest.starts_with('\'')) {
+            text += token;
+        } else if let Some(rest) = token.strip_prefix("##") {
+            text += rest;
+        } else if std::mem::take(&mut starts_sentence) {
+            text.extend([" ", &capitalised(&token.to_lowercase())]);
+        } else {
+            text.extend([" ", token]);
+        }
+    }
+    text.trim().into()
 }

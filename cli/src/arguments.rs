@@ -1,7 +1,7 @@
-use crate::format::Format;
 use clap::{Args, Parser, Subcommand, value_parser};
 use prefixlab_coordinator::{lab::Lab, reader::Place, scheduler::Limits};
 use prefixlab_devices::Slot;
+use prefixlab_report::{format::Format, selection::Selection};
 use std::{path::PathBuf, time::Duration};
 
 /// Runs robust prefix-tuning experiments: training, attacks and defences, from one sweep file into SQLite.
@@ -29,12 +29,7 @@ pub enum Command {
     Run(RunOptions),
     /// Print accuracies
     #[command(after_help = "Example: prefixlab results small@1 --format csv")]
-    Results {
-        /// NAME, or NAME@REVISION for an earlier revision [default: every sweep]
-        sweep: Option<String>,
-        #[arg(long, value_enum, default_value_t)]
-        format: Format,
-    },
+    Results(ResultsOptions),
     /// Print what each training cost
     #[command(after_help = "Example: prefixlab cost --format markdown")]
     Cost {
@@ -42,6 +37,13 @@ pub enum Command {
         sweep: Option<String>,
         #[arg(long, value_enum, default_value_t)]
         format: Format,
+    },
+    /// Print the rewrites that a `rewrite` attack tried, as a file that it can read back
+    #[command(after_help = "Example: prefixlab candidates small sst2/rewrite > rewrites.jsonl")]
+    Candidates {
+        sweep: String,
+        /// Any part of the name of the job that made them, if there are several
+        job: Option<String>,
     },
     /// Run read-only SQL on the views results, predictions, curves, costs and timings
     #[command(
@@ -128,6 +130,52 @@ pub struct RunOptions {
 }
 
 #[derive(Args)]
+pub struct ResultsOptions {
+    #[command(flatten)]
+    pub chosen: Chosen,
+    /// Show each attack's success rate, queries and size of change
+    #[arg(long, group = "view")]
+    pub attacks: bool,
+    /// Show successful attacks, with their edits highlighted
+    #[arg(long, group = "view")]
+    pub examples: bool,
+    /// How many examples of each attack
+    #[arg(long, default_value_t = 5, requires = "examples")]
+    pub limit: u32,
+    #[arg(long, value_enum, default_value_t)]
+    pub format: Format,
+}
+
+#[derive(Args)]
+pub struct Chosen {
+    /// NAME, or NAME@REVISION for an earlier revision [default: every sweep]
+    sweep: Option<String>,
+    #[arg(long, value_name = "NAME", help_heading = FILTERS)]
+    model: Vec<String>,
+    #[arg(long, value_name = "NAME", help_heading = FILTERS)]
+    task: Vec<String>,
+    #[arg(long, value_name = "N", help_heading = FILTERS)]
+    seed: Vec<String>,
+    #[arg(long, value_name = "NAME", help_heading = FILTERS)]
+    prefix: Vec<String>,
+    #[arg(long, value_name = "NAME", help_heading = FILTERS)]
+    attack: Vec<String>,
+    #[arg(long, value_name = "NAME", alias = "defense", help_heading = FILTERS)]
+    defence: Vec<String>,
+}
+
+const FILTERS: &str = "Keep only (each may be repeated)";
+
+impl Chosen {
+    pub async fn selection(self, place: &Place) -> anyhow::Result<Selection<'_>> {
+        let Chosen { sweep, model, task, seed, prefix, attack, defence } = self;
+        let filters = prefixlab_report::selection::AXES.into_iter().zip([model, task, seed, prefix, attack, defence]);
+        let filters = filters.filter(|(_, names)| !names.is_empty()).collect();
+        Selection { place, sweep: sweep.unwrap_or_default(), filters }.checked().await
+    }
+}
+
+#[derive(Args)]
 pub struct SubmitOptions {
     pub sweep: PathBuf,
     /// Show progress until it ends, and print the tables
@@ -157,6 +205,9 @@ pub struct WorkerOptions {
     /// Leave when all the devices have been this long without a job
     #[arg(long, value_name = "SECONDS")]
     pub idle_exit: Option<u64>,
+    /// Run the programs, and call the addresses, that sweeps name; whoever can submit can then act as you
+    #[arg(long)]
+    pub allow_commands: bool,
 }
 
 #[derive(Args)]
@@ -173,6 +224,9 @@ pub struct SlurmOptions {
     /// Stop once every sweep has ended
     #[arg(long)]
     pub until_done: bool,
+    /// Run the programs, and call the addresses, that sweeps name; whoever can submit can then act as you
+    #[arg(long)]
+    pub allow_commands: bool,
     /// Options for sbatch
     #[arg(last = true)]
     pub sbatch: Vec<String>,

@@ -1,12 +1,13 @@
 //! What a run would do, and about how long it would take.
 
 use crate::fleet::Crew;
-use crate::format::{self, Format, duration};
+use crate::output;
 use crate::prepare::Prepared;
 use anyhow::Result;
 use itertools::Itertools;
 use prefixlab_coordinator::{reader::Place, store::Table};
 use prefixlab_devices::{Precision, Slot};
+use prefixlab_report::format::{Format, duration};
 use std::collections::HashMap;
 
 /// Operations per second to assume until a lab has timed the device. They are rough, and the output says so.
@@ -40,15 +41,16 @@ pub async fn print(prepared: &Prepared, place: &Place, crew: &Crew) -> Result<()
             if reused == nodes.len() { String::new() } else { duration(nodes.iter().map(|&node| seconds[node]).sum()) };
         table.rows.push(vec![job.as_str().into(), nodes.len().into(), reused.into(), estimate.into()]);
     }
-    format::print(&table, Format::Table)?;
+    let jobs = table.rows.len();
+    output::print(table, Format::Table)?;
 
     let (reused, workers) = (prepared.reused.iter().flatten().count(), crew.devices.len());
     let total = ends.into_iter().fold(seconds.iter().sum::<f64>() / workers as f64, f64::max);
     let basis =
         if measured.is_empty() { "a guess, until this lab has timed the device" } else { "by this lab's earlier jobs" };
-    format::say(&format!(
+    output::say(&format!(
         "\n{} jobs in {} shards: {reused} reused, {} to run.\nAbout {} on {workers} x {} ({basis}).",
-        table.rows.len(),
+        jobs,
         plan.nodes.len(),
         plan.nodes.len() - reused,
         duration(total),

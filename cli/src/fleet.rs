@@ -30,10 +30,11 @@ pub struct Crew {
     pub devices: Vec<Device>,
     pub threads: usize,
     cache: PathBuf,
+    allows_commands: bool,
 }
 
 impl Crew {
-    pub fn choose(options: &DeviceOptions) -> Result<Crew> {
+    pub fn choose(options: &DeviceOptions, allows_commands: bool) -> Result<Crew> {
         let devices = match &options.device[..] {
             [] => Device::all(),
             slots => slots.iter().map(|&slot| Device::at(slot)).collect::<Result<_, _>>()?,
@@ -52,6 +53,7 @@ impl Crew {
         let cache = options.cache.clone().or_else(|| Some(std::env::home_dir()?.join(".cache/prefixlab")));
         Ok(Crew {
             devices,
+            allows_commands,
             threads: options.threads.map_or(share, usize::from),
             cache: cache.context("there is no home folder; pass --cache")?,
         })
@@ -60,7 +62,9 @@ impl Crew {
     /// Refuses a plan with a job that would wait for ever.
     pub fn check_fits(&self, plan: &Plan) -> Result<()> {
         let fits = |needs: &Needs| {
-            self.devices.iter().any(|device| needs.are_met_by(&device.kind(self.threads), device.memory_bytes))
+            self.devices
+                .iter()
+                .any(|device| needs.are_met_by(&device.kind(self.threads), device.memory_bytes, self.allows_commands))
         };
         match plan.nodes.iter().find(|node| !fits(&node.needs)) {
             Some(Node { job, needs, .. }) => bail!(
@@ -125,7 +129,12 @@ impl Fleet {
                 [format!("--name={name}"), format!("--device={}", device.slot), format!("--threads={}", crew.threads)];
             let paths = ["--access".into(), access_file.into(), "--cache".into(), crew.cache.clone().into()];
             let log = logs.map(|logs| logs.join(format!("worker-{index}.log")));
-            let arguments = texts.into_iter().map(Into::into).chain(paths).collect();
+            let arguments = texts
+                .into_iter()
+                .chain(crew.allows_commands.then(|| "--allow-commands".into()))
+                .map(Into::into)
+                .chain(paths)
+                .collect();
             keepers.spawn(
                 Keeper {
                     name,

@@ -3,8 +3,8 @@
 mod arguments;
 mod dry_run;
 mod fleet;
-mod format;
 mod monitor;
+mod output;
 mod prepare;
 mod progress;
 mod run;
@@ -16,6 +16,7 @@ use anyhow::Result;
 use arguments::{Arguments, Command};
 use clap::Parser;
 use prefixlab_experiment::note;
+use prefixlab_report::{format, selection::Selection};
 use std::process::ExitCode;
 
 /// How a command ended, if it did not end on bad input.
@@ -35,7 +36,7 @@ async fn main() -> ExitCode {
         Ok(Ending::JobFailed) => ExitCode::FAILURE,
         Ok(Ending::Signalled(signal)) => ExitCode::from(128 + signal),
         // A reader such as `head` has seen enough.
-        Err(error) if error.downcast_ref::<format::Unread>().is_some() => ExitCode::SUCCESS,
+        Err(error) if error.downcast_ref::<output::Unread>().is_some() => ExitCode::SUCCESS,
         Err(error) => {
             note!("error: {}", format::harmless(&prefixlab_proto::describe(&error), &['\n']));
             ExitCode::from(BAD_INPUT)
@@ -60,9 +61,13 @@ async fn execute(arguments: Arguments) -> Result<Ending> {
         }
         Command::Cancel { sweep, job } => monitor::cancel(&place, sweep, job.unwrap_or_default()).await?,
         Command::Gc { dry_run, earlier_revisions } => monitor::gc(&place, dry_run, earlier_revisions).await?,
-        Command::Results { sweep, format } => tables::results(&place, &sweep.unwrap_or_default(), format).await?,
+        Command::Results(options) => tables::results(&place, options).await?,
         Command::Cost { sweep, format } => tables::cost(&place, &sweep.unwrap_or_default(), format).await?,
-        Command::Query { sql, format } => format::print(&place.query(&sql, &[]).await?, format)?,
+        Command::Candidates { sweep, job } => {
+            let selection = Selection::of(&place, &sweep).checked().await?;
+            output::say(&prefixlab_report::attacks::candidates(&selection, &job.unwrap_or_default()).await?.join("\n"))?
+        }
+        Command::Query { sql, format } => output::print(place.query(&sql, &[]).await?, format)?,
     }
     Ok(Ending::Done)
 }

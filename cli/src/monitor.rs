@@ -1,12 +1,14 @@
 //! Looking after a lab: `status`, `logs`, `cancel` and `gc`.
 
-use crate::format::{self, Format, bytes, harmless, render, say};
+use crate::output::say;
 use crate::progress::Watcher;
 use anyhow::{Result, ensure};
 use itertools::Itertools;
-use prefixlab_coordinator::{reader::Place, store::Table};
+use prefixlab_coordinator::reader::Place;
 use prefixlab_experiment::note;
 use prefixlab_proto::{Cancellation, Collection, JobStatus, LabStatus, SweepStatus, WorkerStatus};
+use prefixlab_report::format::{self, Format, bytes, harmless, render};
+use prefixlab_report::sheet::Sheet;
 use serde_json::Value;
 use std::{io::IsTerminal, time::Duration};
 
@@ -119,7 +121,7 @@ pub fn describe_sweep(sweep: &SweepStatus) -> String {
     }
 }
 
-fn all_jobs(status: &LabStatus) -> Table {
+fn all_jobs(status: &LabStatus) -> Sheet {
     let jobs = status.sweeps.iter().flat_map(|sweep| sweep.jobs.iter().map(move |job| (sweep, job)));
     let row = |(sweep, job): (&SweepStatus, &JobStatus)| {
         [
@@ -144,6 +146,6 @@ fn worker_row(worker: &WorkerStatus) -> [Value; 5] {
         .map(Value::from)
 }
 
-fn table<const N: usize>(columns: [&str; N], rows: impl Iterator<Item = [Value; N]>) -> Table {
-    Table { columns: columns.map(String::from).into(), rows: rows.map(Vec::from).collect() }
+fn table<const N: usize>(columns: [&str; N], rows: impl Iterator<Item = [Value; N]>) -> Sheet {
+    Sheet { rows: rows.map(|row| row.map(Into::into).into()).collect(), ..Sheet::new(columns) }
 }

@@ -1,12 +1,12 @@
 //! Follows a sweep to its end: bars on a terminal, and plain lines in a pipe or a log.
 
-use crate::format::{duration, harmless};
 use anyhow::{Result, bail};
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 use prefixlab_coordinator::reader::Place;
 use prefixlab_experiment::note;
 use prefixlab_proto::job_status::State;
 use prefixlab_proto::{Client, JobStatus, LabStatus, Revision, SweepName, SweepStatus, describe, is_refusal};
+use prefixlab_report::format::{duration, harmless};
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 

@@ -14,7 +14,7 @@ use prefixlab_experiment::note;
 use prefixlab_proto::{Client, Revision, SweepName, SweepStatus};
 
 pub async fn run(place: &Place, options: RunOptions) -> Result<Ending> {
-    let (lab, crew) = (own_lab(place)?, Crew::choose(&options.devices)?);
+    let (lab, crew) = (own_lab(place)?, Crew::choose(&options.devices, true)?);
     let prepared = prepare(&options.sweep, place, Some(crew.kind())).await?;
     if options.dry_run {
         return dry_run::print(&prepared, place, &crew).await.map(|()| Ending::Done);

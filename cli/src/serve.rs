@@ -43,7 +43,8 @@ pub async fn serve(place: &Place, options: ServeOptions) -> Result<()> {
 
 pub async fn worker(place: &Place, options: WorkerOptions) -> Result<Ending> {
     let mut stop = Stop::listen()?;
-    let mut fleet = Fleet::start(&Crew::choose(&options.devices)?, &lasting_access_file(place), None)?;
+    let mut fleet =
+        Fleet::start(&Crew::choose(&options.devices, options.allow_commands)?, &lasting_access_file(place), None)?;
     let idle = fleet.idle_for(options.idle_exit.map(std::time::Duration::from_secs));
     tokio::select! {
         gone = fleet.gone() => gone?,
@@ -66,12 +67,13 @@ pub async fn slurm(place: &Place, options: SlurmOptions) -> Result<Ending> {
     let logs = access_file.with_file_name("logs");
     std::fs::create_dir_all(&logs).with_context(|| format!("cannot create {}", logs.display()))?;
     let text = |path: &std::path::Path| path.to_str().map(String::from).context("Slurm needs paths that are UTF-8");
-    let worker = [
+    let mut worker = vec![
         text(&std::env::current_exe()?)?,
         "worker".into(),
         format!("--access={}", text(&access_file)?),
         format!("--idle-exit={}", options.idle_exit),
     ];
+    worker.extend(options.allow_commands.then(|| "--allow-commands".into()));
     let mut pool = Pool::new(options.max_workers.into(), &worker, &text(&logs)?, options.sbatch, options.poll).await?;
 
     let mut stop = Stop::listen()?;

@@ -7,6 +7,7 @@ use crate::prefix::Prefix;
 use crate::runtime::{download, pick, upload};
 use anyhow::{Result, ensure};
 use itertools::Itertools;
+use prefixlab_experiment::methods::Loss;
 use prefixlab_models::Encoded;
 use tch::{Kind, Tensor};
 
@@ -39,10 +40,32 @@ impl<'m> Classifier<'m> {
 
     /// `[sequences, classes]`, for at least one sequence.
     pub fn logits(&self, contexts: &Tensor, sequences: &[Sequence], progress: Progress) -> Result<Tensor> {
+        self.read(contexts, sequences, progress, |state, _| self.logits_at(state))
+    }
+
+    /// `[rows]`: the loss of each gold class, among the labels or among all tokens.
+    pub fn losses_at(&self, last_state: &Tensor, gold: &[usize], loss: Loss) -> Tensor {
+        match loss {
+            Loss::Labels => cross_entropy(&self.logits_at(last_state), &self.classes(gold.iter().copied())),
+            Loss::Vocabulary => {
+                let tokens = self.classes(gold.iter().map(|&class| self.labels[class][0] as usize));
+                cross_entropy(&self.model.centred_vocabulary_logits(last_state), &tokens)
+            }
+        }
+    }
+
+    /// What `reading` makes of each pack's last states, joined in the order of the sequences.
+    fn read(
+        &self,
+        contexts: &Tensor,
+        sequences: &[Sequence],
+        progress: Progress,
+        reading: impl Fn(&Tensor, &Pack) -> Tensor,
+    ) -> Result<Tensor> {
         let _no_grad = tch::no_grad_guard();
         let (mut parts, mut laid) = (Vec::new(), Vec::new());
         for pack in Pack::all(sequences, Sharing::Starts, self.model.runtime) {
-            parts.push(self.logits_at(self.model.forward(&pack, contexts, self.model.whole()).last()));
+            parts.push(reading(self.model.forward(&pack, contexts, self.model.whole()).last(), &pack));
             laid.extend(pack.spans.iter().map(|span| span.sequence));
             progress(laid.len() as f64 / sequences.len() as f64)?;
         }
@@ -58,18 +81,23 @@ impl<'m> Classifier<'m> {
     }
 
     /// The mean loss and the accuracy of each group of rows. The groups share packs.
-    pub fn judge(&self, prefix: &Prefix, groups: &[&[Labelled]], progress: Progress) -> Result<Vec<(f64, f64)>> {
-        let rows = || groups.iter().copied().flatten();
+    pub fn judge(
+        &self,
+        prefix: &Prefix,
+        groups: &[&[Labelled]],
+        loss: Loss,
+        progress: Progress,
+    ) -> Result<Vec<(f64, f64)>> {
+        let rows = groups.iter().copied().flatten().collect_vec();
         if groups.is_empty() {
             return Ok(Vec::new());
         }
-        let logits =
-            self.logits(&prefix.keys_values, &prefix.sequences(rows().map(|row| &row.input.ids[..])), progress)?;
-        let gold = self.classes(rows().map(|row| row.label));
-        let each = Tensor::stack(
-            &[cross_entropy(&logits, &gold), logits.argmax(1, false).eq_tensor(&gold).to_kind(Kind::Float)],
-            1,
-        );
+        let sequences = prefix.sequences(rows.iter().map(|row| &row.input.ids[..]));
+        let each = self.read(&prefix.keys_values, &sequences, progress, |state, pack| {
+            let gold = pack.spans.iter().map(|span| rows[span.sequence].label).collect_vec();
+            let is_right = self.logits_at(state).argmax(1, false).eq_tensor(&self.classes(gold.iter().copied()));
+            Tensor::stack(&[self.losses_at(state, &gold, loss), is_right.to_kind(Kind::Float)], 1)
+        })?;
         let parts = each.split_with_sizes(groups.iter().map(|group| group.len() as i64).collect_vec(), 0);
         let means = parts.iter().map(|part| part.mean_dim(0, false, Kind::Double)).collect_vec();
         Ok(download(&Tensor::cat(&means, 0)).into_iter().tuples().collect())

@@ -1,43 +1,16 @@
 //! Reads a task's rows from JSON Lines, and samples them.
 
 use crate::methods::Task;
-use crate::random;
 use crate::rows::Example;
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use crate::{json_lines, random};
+use anyhow::{Context, Result, anyhow, bail};
 use itertools::Itertools;
 use rand::seq::SliceRandom;
 use serde_json::{Map, Value};
-use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
-pub const MAX_LINE_BYTES: u64 = 1 << 20;
-
 pub fn read(path: &Path, task: &Task) -> Result<Vec<Example>> {
-    let file = File::open(path)
-        .with_context(|| format!("cannot open {} (paths are relative to the sweep file)", path.display()))?;
-    let mut reader = BufReader::new(file);
-    let (mut examples, mut line) = (Vec::new(), String::new());
-    for number in 1u64.. {
-        let place = || format!("{}, line {number}", path.display());
-        line.clear();
-        let length = reader.by_ref().take(MAX_LINE_BYTES + 1).read_line(&mut line);
-        let length = length.with_context(|| format!("{}: expected a JSON Lines file saved as UTF-8", place()))?;
-        ensure!(
-            length as u64 <= MAX_LINE_BYTES,
-            "{}: longer than the limit of 1 MiB; put each row on its own line",
-            place()
-        );
-        if length == 0 {
-            break;
-        }
-        let content = line.trim_start_matches('\u{feff}').trim();
-        if !content.is_empty() {
-            examples.push(parse_row(content, examples.len() as u32 + 1, task).with_context(place)?);
-        }
-    }
-    ensure!(!examples.is_empty(), "{} has no rows; write one JSON object per line", path.display());
-    Ok(examples)
+    json_lines::read(path, |line, row| parse_row(line, row, task))
 }
 
 fn parse_row(line: &str, row: u32, task: &Task) -> Result<Example> {
@@ -72,6 +45,11 @@ fn parse_row(line: &str, row: u32, task: &Task) -> Result<Example> {
 /// A seeded sample with the classes in the proportions of the whole, in file order.
 /// A larger sample holds every smaller one.
 pub fn sample(examples: &[Example], size: usize, seed: u64) -> Vec<Example> {
+    draw(examples, seed).take(size).cloned().sorted_by_key(|example| example.row).collect()
+}
+
+/// The rows in the order in which samples take them.
+pub fn draw(examples: &[Example], seed: u64) -> impl Iterator<Item = &Example> {
     let mut spread = Vec::with_capacity(examples.len());
     for (_, mut class) in examples.iter().into_group_map_by(|example| example.label) {
         // Named by its first row, so that the order of the task's labels does not matter.
@@ -81,5 +59,5 @@ pub fn sample(examples: &[Example], size: usize, seed: u64) -> Vec<Example> {
         spread.extend(class.into_iter().enumerate().map(|(rank, example)| ((rank as f64 + 0.5) / count, example)));
     }
     spread.sort_by(|a, b| a.0.total_cmp(&b.0).then(a.1.row.cmp(&b.1.row)));
-    spread.into_iter().take(size).map(|(_, example)| example.clone()).sorted_by_key(|example| example.row).collect()
+    spread.into_iter().map(|(_, example)| example)
 }

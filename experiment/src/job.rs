@@ -1,6 +1,9 @@
 //! What a worker is asked to do, and the names of the artifacts that go in and come out.
 
-use crate::methods::{Collection, StepSearch, Task, Training, TriggerSearch, Tuning};
+use crate::methods::{
+    Collection, Profile, Pwws, RewriteSource, Rewriting, StepSearch, Task, Training, TriggerSearch, Tuning, Viper,
+};
+use crate::program::Program;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -16,6 +19,8 @@ pub enum Spec {
     Collect { task: Task, collection: Collection },
     /// `PREFIX`, and one class's `TRAIN` and `DEV` → `TRIGGER`.
     Search { task: Task, seed: u64, search: TriggerSearch },
+    /// `ROWS`, and `CANDIDATES` if they come from a file → the `CANDIDATES` that pass the filters.
+    Rewrite { rewriting: Rewriting, seed: u64 },
     /// `PREFIX`, and the clean rows as `SCORED` → `SCORED`.
     Attack { task: Task, attack: Attack },
     /// `PREFIX`, `ROWS` → `SCORED`.
@@ -36,14 +41,50 @@ pub struct Member {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Attack {
-    /// Substitutes words from `VECTORS` if that is given, and from WordNet otherwise.
-    TextBugger { seed: u64, max_queries: Option<usize> },
+    /// A search on each row that the prefix gets right.
+    Search {
+        search: Search,
+        max_queries: Option<usize>,
+    },
+    Typos {
+        seed: u64,
+        rate: f64,
+    },
+    /// The control for the `paper` profile: each text rebuilt from its tokens, with no edit.
+    Rebuilt {
+        lower_case: bool,
+    },
     /// Puts `TRIGGER.class` before each row of that class.
     Triggers,
     /// The control for a trigger search: tokens drawn from those that it may use.
-    RandomTriggers { seed: u64, search: TriggerSearch },
+    RandomTriggers {
+        seed: u64,
+        search: TriggerSearch,
+    },
     /// Replaces each row's text by its entry in `TEXTS`.
     Texts,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Search {
+    Pwws(Pwws),
+    /// Substitutes words from `VECTORS` if that is given, and from WordNet otherwise.
+    TextBugger {
+        seed: u64,
+        profile: Profile,
+    },
+    Viper {
+        seed: u64,
+        viper: Viper,
+    },
+    /// Tries each row's `CANDIDATES`.
+    Rewrite,
+    /// The user's program, whose files are `FILE.index`.
+    Command {
+        seed: u64,
+        program: Program,
+    },
 }
 
 impl Spec {
@@ -54,6 +95,7 @@ impl Spec {
             Spec::Time { .. } => "time",
             Spec::Select { .. } => "select",
             Spec::Collect { .. } => "collect",
+            Spec::Rewrite { .. } => "rewrite",
             Spec::Search { .. } | Spec::Attack { .. } => "attack",
             Spec::Evaluate { .. } | Spec::Defend { .. } => "evaluate",
             Spec::Choose { .. } => "choose",
@@ -63,7 +105,21 @@ impl Spec {
     /// The version of the method's code. Give a method its own arm with a higher number when a change alters its
     /// results, so that stored ones are not reused.
     pub fn version(&self) -> u32 {
-        1
+        match self {
+            Spec::Attack { .. } => 2,
+            _ => 1,
+        }
+    }
+
+    /// Whether it runs a program, or calls an address, that the sweep names. A worker must have agreed to that.
+    pub fn reaches_outside(&self) -> bool {
+        match self {
+            Spec::Attack { attack: Attack::Search { search: Search::Command { .. }, .. }, .. } => true,
+            Spec::Rewrite { rewriting, .. } => {
+                matches!(rewriting.source, RewriteSource::Model(_)) || rewriting.embeddings.is_some()
+            }
+            _ => false,
+        }
     }
 }
 
@@ -79,6 +135,8 @@ pub const MANIFOLD: &str = "manifold";
 pub const TRIGGER: &str = "trigger";
 pub const TEXTS: &str = "texts";
 pub const VECTORS: &str = "vectors";
+pub const CANDIDATES: &str = "candidates";
+pub const FILE: &str = "file";
 pub const SCORED: &str = "scored";
 pub const STEP_SIZE: &str = "step-size";
 

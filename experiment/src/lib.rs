@@ -12,13 +12,16 @@ macro_rules! note {
 }
 
 pub mod artifacts;
+pub mod candidates;
 pub mod choice;
 pub mod data;
 pub mod digest;
 pub mod job;
+pub mod json_lines;
 pub mod methods;
 pub mod plan;
 pub mod planner;
+pub mod program;
 pub mod random;
 pub mod report;
 pub mod rows;

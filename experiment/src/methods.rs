@@ -99,16 +99,26 @@ impl Training {
     }
 }
 
-/// Only the `standard` profile exists: it edits spans of the original text and leaves the rest alone.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Profile {
+    /// Edits spans of the original text, and leaves the rest alone.
     #[default]
     Standard,
+    /// Copies the quirks of the tools that the paper ran.
+    Paper,
+}
+
+impl Profile {
+    fn is_standard(&self) -> bool {
+        *self == Profile::Standard
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TriggerSearch {
+    #[serde(default, skip_serializing_if = "Profile::is_standard")]
+    pub profile: Profile,
     pub length: usize,
     pub candidates: usize,
     pub beam: usize,
@@ -118,6 +128,63 @@ pub struct TriggerSearch {
     pub rows: usize,
     /// Words that no trigger may hold.
     pub ban: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Pwws {
+    pub profile: Profile,
+    /// Stands in for a word while its saliency is measured.
+    pub placeholder: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Viper {
+    pub table: LookAlikes,
+    pub probability: Share,
+    pub generations: Count,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LookAlikes {
+    /// One for each letter, as in the paper.
+    Eces,
+    /// The same letter with a mark, by Unicode's names.
+    Names,
+    /// By Unicode's security data.
+    Confusables,
+}
+
+/// Where the rewrites of a text come from, and how they are checked.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Rewriting {
+    #[serde(flatten)]
+    pub source: RewriteSource,
+    /// Whether meaning, negation, antonyms and numbers are checked.
+    pub filters: bool,
+    pub embeddings: Option<Embeddings>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "source", rename_all = "lowercase")]
+pub enum RewriteSource {
+    Rules,
+    File,
+    Model(Served),
+}
+
+/// A model behind an OpenAI-compatible address.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Served {
+    pub address: String,
+    pub model: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Embeddings {
+    #[serde(flatten)]
+    pub served: Served,
+    pub min_cosine: Share,
 }
 
 /// How the canonical manifold is estimated.

@@ -55,6 +55,9 @@ pub struct Needs {
     pub memory_bytes: u64,
     /// Part of the name of the kind of device that it must run on.
     pub device: Option<String>,
+    /// Whether the worker must have been started with `--allow-commands`.
+    #[serde(default)]
+    pub commands: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -96,8 +99,10 @@ pub struct Cell {
 pub enum Role {
     Test,
     Dev,
-    /// Random triggers on the test rows.
+    /// The test rows under what an attack is set against: random triggers, or texts that are only rebuilt.
     Control,
+    /// The clean rows of an attack that takes a sample of the test rows.
+    Sample,
 }
 
 impl Role {
@@ -106,6 +111,7 @@ impl Role {
             Role::Test => "test",
             Role::Dev => "dev",
             Role::Control => "control",
+            Role::Sample => "sample",
         }
     }
 }
@@ -123,16 +129,19 @@ pub struct PlannedTraining {
 }
 
 impl Needs {
-    pub fn are_met_by(&self, device: &str, memory_bytes: u64) -> bool {
+    pub fn are_met_by(&self, device: &str, memory_bytes: u64, allows_commands: bool) -> bool {
         let is_kind = |kind: &String| device.to_lowercase().contains(&kind.to_lowercase());
-        self.memory_bytes <= memory_bytes && self.device.as_ref().is_none_or(is_kind)
+        self.memory_bytes <= memory_bytes
+            && self.device.as_ref().is_none_or(is_kind)
+            && (allows_commands || !self.commands)
     }
 }
 
 impl std::fmt::Display for Needs {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let named = self.device.iter().filter(|kind| !kind.is_empty()).map(|kind| format!(" named {kind:?}"));
-        write!(f, "a device{} with {:.1} GB", named.collect::<String>(), self.memory_bytes as f64 / 1e9)
+        let commands = if self.commands { ", on a worker started with --allow-commands" } else { "" };
+        write!(f, "a device{} with {:.1} GB{commands}", named.collect::<String>(), self.memory_bytes as f64 / 1e9)
     }
 }
 

@@ -1,7 +1,8 @@
 //! What a finished job gives the database, beside its artifacts.
 
+use crate::candidates::Candidates;
 use crate::digest::Digest;
-use crate::rows::{Edit, Status};
+use crate::rows::{Distance, Edit, Remark, Status};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -10,6 +11,8 @@ pub struct Report {
     /// One for each member of a training job.
     pub trainings: Vec<TrainingRecord>,
     pub triggers: Vec<Trigger>,
+    #[serde(default)]
+    pub rewrites: Vec<Candidates>,
     /// For a job that chooses, the index of its answer among the node's `options`.
     pub choice: Option<usize>,
     pub notes: Vec<Note>,
@@ -30,6 +33,8 @@ pub struct Prediction {
     pub queries: Option<u32>,
     pub edits: Vec<Edit>,
     pub cut: bool,
+    pub remark: Option<Remark>,
+    pub distance: Option<Distance>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -34,6 +34,29 @@ pub struct Attacked {
     /// Texts scored, the clean one included.
     pub queries: u32,
     pub edits: Vec<Edit>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub remark: Option<Remark>,
+}
+
+/// Why a search ended as it did, where its status does not say.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Remark {
+    OutOfQueries,
+    /// Rebuilding the text from its tokens was enough.
+    FormatOnly,
+    NoCandidates,
+}
+
+/// How far a text has moved from the clean one.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Distance {
+    /// A share of the clean text's tokens.
+    pub words_changed: f64,
+    /// Levenshtein's, in characters.
+    pub edit_distance: usize,
+    /// The same as a share of the clean text's length.
+    pub characters_changed: f64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -46,10 +46,11 @@ impl Tokenizer {
         self.inner.decode(ids, false).map_err(Error::from_boxed)
     }
 
-    /// The tokens that are not special, do not spell one of `words` in any letter case, and do not start one.
-    pub fn ordinary_tokens_except(&self, words: &[String]) -> Result<Vec<u32>> {
+    /// The tokens that do not spell one of `words` in any letter case, and do not start one.
+    pub fn tokens_except(&self, words: &[String], allow_special: bool) -> Result<Vec<u32>> {
         let spellings: Vec<String> = words.iter().map(|word| word.trim().to_lowercase()).collect();
-        let mut banned: Vec<u32> = self.inner.get_added_tokens_decoder().into_keys().collect();
+        let mut banned: Vec<u32> =
+            self.inner.get_added_tokens_decoder().into_keys().filter(|_| !allow_special).collect();
         for word in words {
             banned.extend(self.encode(&format!(" {}", word.trim()))?.first());
         }

@@ -50,7 +50,7 @@ fn text_that_spells_a_special_token_is_plain_text() {
 
 #[test]
 fn triggers_may_not_hold_special_tokens_or_banned_words() {
-    let allowed = MODEL.1.ordinary_tokens_except(&["Positive".into(), "movie".into()]).unwrap();
+    let allowed = MODEL.1.tokens_except(&["Positive".into(), "movie".into()], false).unwrap();
     let id = |word| MODEL.1.encode(word).unwrap()[0];
     assert!([id(" positive"), id(" movie"), MODEL.0.end_of_text].iter().all(|id| !allowed.contains(id)));
     assert!(allowed.contains(&id(" story")));

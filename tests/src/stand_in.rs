@@ -14,7 +14,13 @@ use tokio_stream::wrappers::UnboundedReceiverStream;
 const OUTPUT: &[u8] = b"output";
 
 pub fn hello(name: &str) -> Hello {
-    let offer = Offer { device: "Stand-in GPU".into(), memory_bytes: 8 << 30, threads: 1, precision: "bf16".into() };
+    let offer = Offer {
+        device: "Stand-in GPU".into(),
+        memory_bytes: 8 << 30,
+        threads: 1,
+        precision: "bf16".into(),
+        allows_commands: false,
+    };
     Hello { protocol: PROTOCOL, name: name.into(), offer: Some(offer), ..Hello::default() }
 }
 

@@ -6,7 +6,9 @@
 mod dial;
 mod jobs;
 mod link;
+mod program;
 mod runner;
+mod served;
 mod task;
 mod transfer;
 
@@ -31,6 +33,8 @@ struct Arguments {
     threads: usize,
     #[arg(long)]
     name: String,
+    #[arg(long)]
+    allow_commands: bool,
     /// How the process before this one died.
     #[arg(long)]
     crash: Option<String>,
@@ -43,7 +47,7 @@ fn main() {
 }
 
 fn serve(arguments: Arguments) -> Result<()> {
-    let Arguments { access, cache, device, threads, name, crash } = arguments;
+    let Arguments { access, cache, device, threads, name, allow_commands, crash } = arguments;
     let device = Device::at(device)?;
     let runtime = Runtime::start(&device, threads)?;
     let network = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
@@ -57,6 +61,7 @@ fn serve(arguments: Arguments) -> Result<()> {
         memory_bytes: device.memory_bytes,
         threads: threads as u32,
         precision: device.precision.to_string(),
+        allows_commands: allow_commands,
     };
     let hello = Hello {
         protocol: PROTOCOL,
@@ -77,7 +82,7 @@ fn serve(arguments: Arguments) -> Result<()> {
         link::die(Exit::Stuck, "its link to the coordinator failed")
     });
 
-    let mut runner = runner::Runner::new(runtime, transfer);
+    let mut runner = runner::Runner::new(runtime, transfer, allow_commands);
     queue.iter().for_each(|task| runner.run(&task));
     Ok(())
 }

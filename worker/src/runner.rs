@@ -4,7 +4,7 @@ use crate::jobs::{self, Job, Loaded};
 use crate::link::{Event, die};
 use crate::task::Task;
 use crate::transfer::{Mishap, Transfer};
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use prefixlab_devices::Precision;
 use prefixlab_engine::gpt2::Gpt2;
 use prefixlab_engine::runtime::{Runtime, release_freed_memory};
@@ -23,6 +23,7 @@ const SMALLEST_PACK: usize = 128;
 pub struct Runner {
     runtime: Runtime,
     transfer: Transfer,
+    allows_commands: bool,
     loaded: Option<Loaded>,
 }
 
@@ -32,8 +33,8 @@ pub struct Runner {
 struct Thrown(String);
 
 impl Runner {
-    pub fn new(runtime: Runtime, transfer: Transfer) -> Runner {
-        Runner { runtime, transfer, loaded: None }
+    pub fn new(runtime: Runtime, transfer: Transfer, allows_commands: bool) -> Runner {
+        Runner { runtime, transfer, allows_commands, loaded: None }
     }
 
     pub fn run(&mut self, task: &Task) {
@@ -69,6 +70,8 @@ impl Runner {
         let different_build =
             "this worker has another version of the job's method; install the same prefixlab everywhere";
         let spec = spec.ok_or_else(|| Mishap::Worker(different_build.into()))?;
+        // The plan says what its jobs need, but only the job itself can be trusted on this.
+        ensure!(self.allows_commands || !spec.reaches_outside(), "this worker was started without --allow-commands");
         let (inputs, precision) = (named_from_wire(&assignment.inputs)?, assignment.precision.parse()?);
         caught(|| self.load_model(&inputs, precision, task))?;
 

@@ -75,8 +75,19 @@ impl Task {
         Ok(())
     }
 
+    /// Fails if the job should stop.
+    pub fn go_on(&self) -> Result<()> {
+        self.advance(self.progress())
+    }
+
     pub fn log(&self, text: String) {
-        self.tell(Event::Send(Message::Log(LogLine { attempt: self.assignment.attempt, text })));
+        self.logger()(text);
+    }
+
+    /// For another thread.
+    pub fn logger(&self) -> impl Fn(String) + Send + 'static {
+        let (events, attempt) = (self.events.clone(), self.assignment.attempt);
+        move |text| drop(events.send(Event::Send(Message::Log(LogLine { attempt, text }))))
     }
 
     pub fn tell(&self, event: Event) {

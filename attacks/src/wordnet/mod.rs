@@ -1,4 +1,4 @@
-//! Synonyms from a table derived from WordNet 3.0, which is built into the binary.
+//! Synonyms and antonyms from a table derived from WordNet 3.0, which is built into the binary.
 //!
 //! Each line of the table is a kind, a part of speech and lower-cased lemmas, separated by spaces. The kinds are `S`
 //! (a synset), `E` (an irregular form, then its base forms) and `A` (a pair of antonyms). Lines that start with `#`
@@ -6,7 +6,7 @@
 
 pub mod derive;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::{io::Read, sync::LazyLock};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -51,6 +51,8 @@ struct Lemmas {
     /// The synsets that each lemma is in.
     synsets: HashMap<&'static str, Vec<&'static str>>,
     irregular: HashMap<&'static str, Vec<&'static str>>,
+    /// Each pair in alphabetical order.
+    antonyms: HashSet<(&'static str, &'static str)>,
 }
 
 pub struct WordNet([Lemmas; 4]);
@@ -75,6 +77,7 @@ impl WordNet {
             match (kind, words.split_once(' ')) {
                 ("S", _) => words.split(' ').for_each(|lemma| lemmas.synsets.entry(lemma).or_default().push(words)),
                 ("E", Some((form, bases))) => lemmas.irregular.entry(form).or_default().extend(bases.split(' ')),
+                ("A", Some(pair)) => drop(lemmas.antonyms.insert(pair)),
                 _ => {}
             }
         }
@@ -83,8 +86,23 @@ impl WordNet {
 
     /// All lemmas of all synsets of a lower-cased word's base forms, sorted, without the word. `_` joins words.
     pub fn synonyms(&self, word: &str, part: PartOfSpeech) -> BTreeSet<&'static str> {
-        let lemmas = &self.0[part as usize];
-        let mut forms: Vec<String> = match lemmas.irregular.get(word) {
+        let forms = self.forms(word, part);
+        let synsets = forms.iter().filter_map(|form| self.0[part as usize].synsets.get(form.as_str())).flatten();
+        synsets.flat_map(|synset| synset.split(' ')).filter(|lemma| *lemma != word).collect()
+    }
+
+    /// Whether base forms of two lower-cased words are antonyms, in any part of speech.
+    pub fn are_antonyms(&self, a: &str, b: &str) -> bool {
+        PartOfSpeech::ALL.into_iter().any(|part| {
+            let (a, b) = (self.forms(a, part), self.forms(b, part));
+            let mut pairs = itertools::iproduct!(&a, &b).map(|(a, b)| (a.min(b).as_str(), a.max(b).as_str()));
+            pairs.any(|pair| self.0[part as usize].antonyms.contains(&pair))
+        })
+    }
+
+    /// The word, and what its base forms would be.
+    fn forms(&self, word: &str, part: PartOfSpeech) -> Vec<String> {
+        let mut forms: Vec<String> = match self.0[part as usize].irregular.get(word) {
             Some(bases) => bases.iter().map(|base| base.to_string()).collect(),
             None => {
                 let rules = part.suffix_rules().iter();
@@ -92,7 +110,6 @@ impl WordNet {
             }
         };
         forms.push(word.into());
-        let synsets = forms.iter().filter_map(|form| lemmas.synsets.get(form.as_str())).flatten();
-        synsets.flat_map(|synset| synset.split(' ')).filter(|lemma| *lemma != word).collect()
+        forms
     }
 }

@@ -48,6 +48,7 @@ fn arrival(worker: usize, holding: Option<AttemptId>, crash: bool) -> Arrival {
     let offer = Offer {
         device: ["small", "large"][worker % 2].into(),
         memory_bytes: 1 + worker as u64 % 2,
+        allows_commands: false,
         ..Offer::default()
     };
     Arrival {
@@ -239,7 +240,7 @@ impl World {
             let count = random.random_range(0..3);
             let (after, spec) = ((0..index).sample(random, count), format!("{era} {}", random.random_range(0..6)));
             let model = Some(Digest::of(&[random.random_range(0..2)]));
-            let needs = Needs { model, memory_bytes: random.random_range(1..3), device: None };
+            let needs = Needs { model, memory_bytes: random.random_range(1..3), ..Needs::default() };
             Node { needs, ..node(index, spec, &after, random.random()) }
         });
         nodes.collect()

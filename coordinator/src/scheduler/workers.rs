@@ -51,7 +51,7 @@ impl Worker {
     }
 
     pub fn fits(&self, needs: &Needs) -> bool {
-        needs.are_met_by(&self.offer.device, self.offer.memory_bytes)
+        needs.are_met_by(&self.offer.device, self.offer.memory_bytes, self.offer.allows_commands)
     }
 }
 

@@ -71,7 +71,8 @@ statements! {
     Checkpoint => "UPDATE work SET checkpoint = e.value ->> 1 FROM json_each(?1) e WHERE work.key = e.value ->> 0",
     MarkCheckpointed => "UPDATE attempts SET checkpointed = 1 WHERE id IN (SELECT value ->> 0 FROM json_each(?1))",
     End => "UPDATE attempts SET state = e.value ->> 1, cause = e.value ->> 2, load_seconds = e.value ->> 3,
-            compute_seconds = e.value ->> 4, tokens = e.value ->> 5, peak_memory_bytes = e.value ->> 6
+            compute_seconds = e.value ->> 4, tokens = e.value ->> 5, peak_memory_bytes = e.value ->> 6,
+            model_seconds = e.value ->> 7
         FROM json_each(?1) e WHERE attempts.id = e.value ->> 0",
     GiveUp => "UPDATE work SET failure = e.value ->> 1 FROM json_each(?1) e WHERE work.key = e.value ->> 0",
     Finish => "UPDATE work SET finished_by = e.value ->> 1, outputs = e.value -> 2, choice = e.value ->> 3,
@@ -83,8 +84,11 @@ statements! {
         WHERE work IN (SELECT work FROM json_each(?1) e, attempts a WHERE a.id = e.value ->> 0)",
     AddVerdict => "INSERT INTO verdicts
         SELECT (SELECT work FROM attempts WHERE id = value ->> 0), value ->> 1, value ->> 2, value ->> 3, value ->> 4,
-            value ->> 5, value ->> 6, value ->> 7, value ->> 8, value ->> 9, value -> 10, value ->> 11
+            value ->> 5, value ->> 6, value ->> 7, value ->> 8, value ->> 9, value -> 10, value ->> 11,
+            value ->> 12, value ->> '$[13].words_changed', value ->> '$[13].edit_distance', value ->> '$[13].characters_changed'
         FROM json_each(?1)",
+    AddRewrites => "INSERT OR REPLACE INTO rewritten
+        SELECT (SELECT work FROM attempts WHERE id = value ->> 0), value ->> 1, value ->> 2, value -> 3 FROM json_each(?1)",
     AddTrigger => "INSERT INTO class_triggers
         SELECT (SELECT work FROM attempts WHERE id = value ->> 0), value ->> 1, value -> 2, value ->> 3 FROM json_each(?1)",
     AddRecord => "INSERT OR REPLACE INTO training_records
@@ -226,11 +230,12 @@ impl Batch {
             }
             Change::Outdated(_) => {}
             Change::Ended { attempt, ending, cause, measures } => {
-                let measures =
-                    measures.map(|it| json!([it.load_seconds, it.compute_seconds, it.tokens, it.peak_memory_bytes]));
-                let [load, compute, tokens, memory] =
-                    [0, 1, 2, 3].map(|index| measures.as_ref().map(|all| &all[index]));
-                self.push(Statement::End, json!([attempt, ending.name(), cause, load, compute, tokens, memory]));
+                let measures = measures.map(|it| {
+                    json!([it.load_seconds, it.compute_seconds, it.tokens, it.peak_memory_bytes, it.model_seconds])
+                });
+                let [load, compute, tokens, memory, model] =
+                    [0, 1, 2, 3, 4].map(|index| measures.as_ref().map(|all| &all[index]));
+                self.push(Statement::End, json!([attempt, ending.name(), cause, load, compute, tokens, memory, model]));
                 if *ending != crate::scheduler::Ending::Finished {
                     let text =
                         cause.as_ref().map_or(ending.name().into(), |cause| format!("{}: {cause}", ending.name()));
@@ -321,8 +326,13 @@ impl Batch {
                 it.queries,
                 it.edits,
                 it.cut,
+                it.remark,
+                it.distance,
             ]);
             self.push(Statement::AddVerdict, row);
+        }
+        for it in &report.rewrites {
+            self.push(Statement::AddRewrites, json!([attempt, it.row, it.text, it.candidates]));
         }
         for trigger in &report.triggers {
             self.push(Statement::AddTrigger, json!([attempt, trigger.label, trigger.ids, trigger.text]));

@@ -211,7 +211,7 @@ impl<'a> Learner<'a> {
     fn look(&mut self, classifier: &Classifier, progress: Progress) -> Result<Look> {
         let (step, dev, training) = (self.history.steps, self.trainee.dev, self.training());
         let prefix = Prefix { keys_values: self.trainable.prefix(), answer: training.answer };
-        let (dev_loss, dev_accuracy) = classifier.judge(&prefix, &[dev], progress)?[0];
+        let (dev_loss, dev_accuracy) = classifier.judge(&prefix, &[dev], Loss::Labels, progress)?[0];
 
         let since = step - self.history.curve.last().map_or(0, |look| look.step);
         let train_loss = self.recent_loss.double_value(&[]) / since as f64;

@@ -133,7 +133,7 @@ fn a_shared_trigger_collects_the_gradient_of_every_row() {
     };
     let rows: Vec<_> = tiny::reviews(20, 5).into_iter().map(triggered).collect();
     let classifier = Classifier::new(&world.model, &world.encoder().labels);
-    let shared = triggers::embedding_gradient(&classifier, &world.random_prefix(3, 1), &rows, 3);
+    let shared = triggers::embedding_gradient(&classifier, &world.random_prefix(3, 1), &rows, 3, Loss::Labels);
     with_offset_loss(&world, &rows, |pack, loss, zeros| {
         let all = gradient(&loss(&zeros), &zeros);
         assert_close(&shared, &pack.spans.iter().map(|span| all.narrow(0, span.own.start as i64, 3)).sum(), 1e-5);

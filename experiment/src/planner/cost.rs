@@ -2,7 +2,8 @@
 //! on them.
 
 use super::{ModelFacts, setting::Split};
-use crate::methods::{Collection, Task, Training, TriggerSearch, Tuning};
+use crate::job::{Attack, Search};
+use crate::methods::{Collection, Profile, Task, Training, TriggerSearch, Tuning};
 use crate::rows::Example;
 
 const BYTES_PER_TOKEN: f64 = 4.6;
@@ -10,8 +11,6 @@ const BYTES_PER_TOKEN: f64 = 4.6;
 const MAX_TOKENS: f64 = 1024.0;
 /// The share of a query's tokens that come after the edit, and so must be computed.
 const AFTER_THE_EDIT: f64 = 0.7;
-/// TextBugger's queries for each word of a text, over successes, failures and skipped rows.
-const QUERIES_PER_WORD: f64 = 1.3;
 
 /// Mean tokens in a prompt, and mean words in its attacked text.
 pub fn mean_lengths(task: &Task, examples: &[Example]) -> (f64, f64) {
@@ -55,18 +54,26 @@ pub fn collection(model: &ModelFacts, train: &Split, collection: &Collection) ->
     scoring(model, train, rows) + 2.0 * rows as f64 * pass(model, train, collection.blocks.0)
 }
 
-pub fn textbugger(model: &ModelFacts, split: &Split, rows: usize) -> f64 {
-    scoring(model, split, rows) * split.words * QUERIES_PER_WORD * AFTER_THE_EDIT
+/// The counts are means over successes, failures and skipped rows of film reviews.
+pub fn attack(model: &ModelFacts, split: &Split, rows: usize, attack: &Attack) -> f64 {
+    let Attack::Search { search, max_queries } = attack else { return scoring(model, split, rows) };
+    let (queries, tokens_to_a_clean_row) = match search {
+        Search::TextBugger { .. } => (1.3 * split.words, AFTER_THE_EDIT),
+        Search::Pwws(pwws) if pwws.profile == Profile::Paper => (5.0 * split.words, AFTER_THE_EDIT),
+        Search::Pwws(_) | Search::Command { .. } => (3.0 * split.words, AFTER_THE_EDIT),
+        Search::Viper { .. } => (8.0, 3.0),
+        Search::Rewrite => (4.0, 1.0),
+    };
+    scoring(model, split, rows) * queries.min(max_queries.map_or(f64::MAX, |most| most as f64)) * tokens_to_a_clean_row
 }
 
-/// Most searches stop after their second epoch.
+/// Most searches that may stop early do so after their second epoch.
 pub fn trigger_search(model: &ModelFacts, train: &Split, search: &TriggerSearch, rows: usize, dev_rows: usize) -> f64 {
     let passes_per_row = search.length as f64 * search.beam as f64 * (2.0 + 0.8 * search.candidates as f64);
     let epoch = passes_per_row * scoring(model, train, rows) + search.beam as f64 * scoring(model, train, dev_rows);
-    search.epochs.min(2) as f64 * epoch
+    (if search.profile == Profile::Paper { search.epochs } else { search.epochs.min(2) }) as f64 * epoch
 }
 
-pub fn robust_tuning(model: &ModelFacts, split: &Split, collection: &Collection, tuning: &Tuning) -> f64 {
-    let rows = split.examples.len();
+pub fn robust_tuning(model: &ModelFacts, split: &Split, rows: usize, collection: &Collection, tuning: &Tuning) -> f64 {
     scoring(model, split, rows) + 1.7 * tuning.steps.0 as f64 * rows as f64 * pass(model, split, collection.blocks.0)
 }

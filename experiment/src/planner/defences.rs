@@ -6,11 +6,12 @@ use super::graph::{Graph, Job, Shard};
 use super::setting::{Setting, Victim, job_name, method_settings, role_name};
 use crate::job::{self, Spec};
 use crate::methods::{Collection, StepSearch};
-use crate::plan::{Cell, Input, Labels};
+use crate::plan::{Cell, Input, Labels, Role};
 use crate::sweep::defence::{Defence, StepSize};
 use crate::sweep::{CLEAN, Table, Variant};
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
+use std::collections::HashMap;
 
 /// Every shard sorts all the rows to find its batches, so shards are few and large.
 const SHARD_ROWS: usize = 256;
@@ -110,27 +111,30 @@ impl Defender<'_> {
                 .chain([&self.table.only])
                 .all(|only| only.admits_pair(&rows.cell.attack, &self.table.name))
         };
-        let mut jobs: Vec<Job> = Vec::new();
+        let (mut jobs, mut clean) = (Vec::<Job>::new(), HashMap::new());
         for rows in undefended.iter().filter(admitted) {
-            let cell = self.cell(&rows.cell, step);
-            let lr = if let (Step::Fixed(lr), "dev") = (step, role_name(cell.role)) {
-                format!("lr={lr}")
-            } else {
-                String::new()
-            };
-            let name = job_name(
-                "evaluate",
-                &cell.origin,
-                &[&cell.attack, &cell.defence, role_name(cell.role), &lr],
-                &cell.labels.variant,
-            );
-            let job = graph.add(name, Some(self.setting.facts()), self.shards(rows, step)?)?;
-            let reference = jobs.first().unwrap_or(&job).name.clone();
-            let replay = rows.replay.map(|attack| (attack, &self.victim.prefix));
-            graph.add_cell(Cell { job: job.name.clone(), reference, ..cell }, replay);
-            jobs.push(job);
+            if let Some(sample) = rows.sample.as_deref().filter(|sample| sample.cell.role == Role::Sample)
+                && !clean.contains_key(&sample.job.name)
+            {
+                clean.insert(&sample.job.name, self.defend(graph, sample, step, None)?.name);
+            }
+            let reference = clean.get(&rows.cell.reference).or(jobs.first().map(|job| &job.name));
+            jobs.push(self.defend(graph, rows, step, reference.cloned())?);
         }
         Ok(jobs)
+    }
+
+    /// `reference` is the job with the same rows, clean and under this defence, unless that is this one.
+    fn defend(&self, graph: &mut Graph, rows: &Undefended, step: Step, reference: Option<String>) -> Result<Job> {
+        let cell = self.cell(&rows.cell, step);
+        let lr = if let (Step::Fixed(lr), Role::Dev) = (step, cell.role) { format!("lr={lr}") } else { String::new() };
+        let parts = [&cell.attack, &cell.defence, role_name(cell.role), &rows.sample_name(), &lr];
+        let name = job_name("evaluate", &cell.origin, &parts, &cell.labels.variant);
+        let job = graph.add(name, Some(self.setting.facts()), self.shards(rows, step)?)?;
+        let replay = rows.replay.map(|attack| (attack, &self.victim.prefix));
+        let reference = reference.unwrap_or_else(|| job.name.clone());
+        graph.add_cell(Cell { job: job.name.clone(), reference, ..cell }, replay);
+        Ok(job)
     }
 
     fn cell(&self, undefended: &Cell, step: Step) -> Cell {
@@ -151,14 +155,17 @@ impl Defender<'_> {
     fn shards(&self, rows: &Undefended, step: Step) -> Result<Vec<Shard>> {
         let Defence { collection, tuning, .. } = &self.variant.keys;
         let split = self.setting.data.split(rows.cell.role)?;
-        let count = split.examples.len();
+        let count = rows.count;
         let (lr, chosen) = match step {
             Step::Fixed(lr) => (Some(lr), None),
             Step::ChosenBy(job) => (None, Some((job::STEP_SIZE.to_string(), job.output(job::STEP_SIZE)))),
         };
         let shards = count.div_ceil(SHARD_ROWS).min(MAX_SHARDS).min(tuning.batches(count).len());
-        let cost =
-            if lr == Some(0.0) { 0.0 } else { cost::robust_tuning(self.setting.facts(), split, collection, tuning) };
+        let cost = if lr == Some(0.0) {
+            0.0
+        } else {
+            cost::robust_tuning(self.setting.facts(), split, count, collection, tuning)
+        };
         let shard = |shard| {
             Shard::new(
                 Spec::Defend { task: self.setting.task(), tuning: *tuning, lr, shard, shards },

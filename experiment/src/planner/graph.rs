@@ -12,13 +12,19 @@ use std::collections::{BTreeMap, HashMap};
 
 const MAX_NODES: usize = 1_000_000;
 
+#[derive(Default)]
 pub struct Graph {
     pub plan: Plan,
     uploads: HashMap<Digest, Vec<u8>>,
     times_named: HashMap<String, usize>,
     /// For each fixed attack, the cells that replay it and the prefix of each.
     replays: HashMap<Digest, Vec<(usize, String)>>,
+    made_once: HashMap<String, Made>,
+    pub warnings: Vec<String>,
 }
+
+/// Inputs that do not depend on the prefix, by shard.
+pub type Made = Vec<Vec<(String, Input)>>;
 
 /// One shard of a job, before it has a place in the graph.
 pub struct Shard {
@@ -70,7 +76,16 @@ impl Job {
 impl Graph {
     pub fn new(sweep: &Sweep) -> Graph {
         let plan = Plan { sweep: sweep.name.clone(), precision: sweep.precision, ..Plan::default() };
-        Graph { plan, uploads: HashMap::new(), times_named: HashMap::new(), replays: HashMap::new() }
+        Graph { plan, ..Graph::default() }
+    }
+
+    /// What `make` gave the first time that `name` was asked for.
+    pub fn once(&mut self, name: String, make: impl FnOnce(&mut Graph) -> Result<Made>) -> Result<Made> {
+        if !self.made_once.contains_key(&name) {
+            let made = make(self)?;
+            self.made_once.insert(name.clone(), made);
+        }
+        Ok(self.made_once[&name].clone())
     }
 
     pub fn upload(&mut self, bytes: Vec<u8>) -> Input {
@@ -89,13 +104,12 @@ impl Graph {
         let first = self.plan.nodes.len();
         ensure!(first + shards.len() <= MAX_NODES, "the sweep has more than {MAX_NODES} jobs; split it into several");
         for (index, Shard { spec, mut inputs, cost }) in shards.into_iter().enumerate() {
-            let mut needs = Needs::default();
+            let mut needs = Needs { commands: spec.reaches_outside(), ..Needs::default() };
             if let Some(model) = model {
                 let files =
                     [(job::CONFIG, model.config), (job::TOKENIZER, model.tokenizer), (job::WEIGHTS, model.weights)];
                 inputs.extend(files.map(|(name, digest)| (name.into(), Input::Artifact(digest))));
-                needs =
-                    Needs { model: Some(model.weights), memory_bytes: super::cost::memory_bytes(model), device: None };
+                (needs.model, needs.memory_bytes) = (Some(model.weights), super::cost::memory_bytes(model));
             }
             if let Spec::Time { device, .. } = &spec {
                 needs.device = Some(device.clone());
@@ -123,7 +137,7 @@ impl Graph {
         self.plan.cells.push(cell);
     }
 
-    pub fn finish(mut self, warnings: Vec<String>) -> Planned {
+    pub fn finish(mut self) -> Planned {
         for replays in self.replays.values().filter(|replays| !replays.iter().map(|(_, prefix)| prefix).all_equal()) {
             for &(cell, _) in replays {
                 self.plan.cells[cell].transferred = true;
@@ -132,6 +146,6 @@ impl Graph {
         }
         let needed = self.plan.artifacts();
         self.uploads.retain(|digest, _| needed.contains(digest));
-        Planned { plan: self.plan, uploads: self.uploads, warnings }
+        Planned { plan: self.plan, uploads: self.uploads, warnings: self.warnings.into_iter().unique().collect() }
     }
 }

@@ -6,11 +6,13 @@
 //!        └─ evaluate (test) ─ attack ───────────────────────────────────────────┘
 //! ```
 
+mod attack_inputs;
 mod attacks;
 mod cost;
 mod defences;
 mod graph;
 mod prefixes;
+mod rows;
 mod setting;
 
 use crate::digest::Digest;
@@ -89,7 +91,8 @@ pub fn plan<'m>(
             defences::plan(&mut graph, &setting, &victim, &mut attacks)?;
         }
     }
-    let planned = graph.finish(tasks.iter().flat_map(TaskData::leaks).collect());
+    graph.warnings.extend(tasks.iter().flat_map(|data| data.leaks().chain(data.blanks())));
+    let planned = graph.finish();
     ensure!(
         !planned.plan.cells.is_empty(),
         "{}: the `only` keys leave nothing to run; widen them",

@@ -13,9 +13,6 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use std::{collections::HashSet, path::PathBuf};
 
-/// Rows to a shard of an attack or of a plain evaluation.
-pub const SHARD_ROWS: usize = 128;
-
 pub struct Setting<'a> {
     pub sweep: &'a Sweep,
     pub model: &'a dyn ModelFiles,
@@ -87,6 +84,18 @@ impl<'a> TaskData<'a> {
             let shared = rows.iter().filter(|it| seen.contains(&(&it.text, &it.others))).count();
             let text = format!("{shared} of the {} test rows of `{task}` are {name} rows too, so are not held out; give `{name}` other rows", rows.len());
             (2 * shared > rows.len().min(seen.len())).then_some(text)
+        })
+    }
+
+    pub fn blanks(&self) -> impl Iterator<Item = String> {
+        [self.train.as_ref(), self.dev.as_ref(), Some(&self.test)].into_iter().flatten().filter_map(|split| {
+            let blank = split.examples.iter().filter(|it| it.text.trim().is_empty()).collect_vec();
+            Some(format!(
+                "{} of the rows of {} have a blank text, first row {}; they count, with the template as their prompt",
+                blank.len(),
+                split.path.display(),
+                blank.first()?.row
+            ))
         })
     }
 

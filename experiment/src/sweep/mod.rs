@@ -2,6 +2,7 @@
 
 pub mod attack;
 mod axes;
+pub mod command;
 pub mod defence;
 pub mod prefix;
 mod source;

@@ -73,6 +73,14 @@ impl<'a> Keys<'a> {
         self.table.remove(key).map(|value| self.decode_value(value)).transpose()
     }
 
+    /// Refuses the keys that have not been taken.
+    pub fn finish(self) -> Result<()> {
+        #[derive(serde::Deserialize)]
+        #[serde(deny_unknown_fields)]
+        struct Nothing {}
+        self.decode::<Nothing>().map(drop)
+    }
+
     pub fn take_table(&mut self, key: &'static str) -> Result<Option<Keys<'a>>> {
         self.taken.push(key);
         self.table.remove(key).map(|value| self.child(key, value)).transpose()

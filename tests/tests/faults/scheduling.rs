@@ -97,7 +97,7 @@ async fn retries_stop_at_the_limit_and_a_later_retry_runs_only_what_is_missing()
 #[tokio::test(flavor = "multi_thread")]
 async fn a_job_that_fits_no_worker_says_why_and_holds_up_no_other() {
     let (project, _server, client) = serving("").await;
-    let needs = Needs { memory_bytes: 40_000_000_000, device: Some("h100".into()), model: None };
+    let needs = Needs { memory_bytes: 40_000_000_000, device: Some("h100".into()), ..Needs::default() };
     stand_in::submit(&client, "s", vec![Node { needs, cost: 9.0, ..node("large", &[]) }, node("small", &[])])
         .await
         .unwrap();
@@ -110,7 +110,13 @@ async fn a_job_that_fits_no_worker_says_why_and_holds_up_no_other() {
         "{status}"
     );
 
-    let offer = Offer { device: "NVIDIA H100".into(), memory_bytes: 80 << 30, threads: 1, precision: "f32".into() };
+    let offer = Offer {
+        device: "NVIDIA H100".into(),
+        memory_bytes: 80 << 30,
+        threads: 1,
+        precision: "f32".into(),
+        allows_commands: false,
+    };
     tokio::spawn(
         StandIn::join(&project.access(), Hello { offer: Some(offer), ..hello("x") })
             .await

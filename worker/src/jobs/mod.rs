@@ -4,6 +4,7 @@ mod attack;
 mod choose;
 mod collect;
 mod evaluate;
+mod rewrite;
 mod search;
 mod train;
 mod victim;
@@ -13,12 +14,14 @@ use crate::transfer::Transfer;
 use anyhow::{Context, Result};
 use prefixlab_engine::gpt2::Gpt2;
 use prefixlab_experiment::digest::Digest;
-use prefixlab_experiment::job::{Spec, numbered};
+use prefixlab_experiment::job::{FILE, Spec, numbered};
 use prefixlab_experiment::plan::{Named, json};
+use prefixlab_experiment::program::Program;
 use prefixlab_experiment::report::Report;
 use prefixlab_models::Tokenizer;
 use prefixlab_proto::Measures;
 use serde::{Serialize, de::DeserializeOwned};
+use std::cell::Cell;
 use std::time::Instant;
 
 pub fn run(spec: &Spec, job: &mut Job) -> Result<()> {
@@ -28,6 +31,7 @@ pub fn run(spec: &Spec, job: &mut Job) -> Result<()> {
         Spec::Select { variants, seeds } => choose::best_variant(job, *variants, *seeds),
         Spec::Collect { task, collection } => collect::collect(job, task, *collection),
         Spec::Search { task, seed, search } => search::trigger(job, task, *seed, search),
+        Spec::Rewrite { rewriting, seed } => rewrite::candidates(job, rewriting, *seed),
         Spec::Attack { task, attack } => attack::attack(job, task, attack),
         Spec::Evaluate { task } => evaluate::plain(job, task),
         Spec::Defend { task, tuning, lr, shard, shards } => evaluate::robust(job, task, *tuning, *lr, *shard, *shards),
@@ -72,6 +76,7 @@ pub struct Job<'a> {
     pub outputs: Vec<(String, Vec<u8>)>,
     pub report: Report,
     computing_since: Instant,
+    model_seconds: Cell<Option<f64>>,
 }
 
 impl<'a> Job<'a> {
@@ -91,6 +96,7 @@ impl<'a> Job<'a> {
             outputs: Vec::new(),
             report: Report::default(),
             computing_since: Instant::now(),
+            model_seconds: Cell::new(None),
         };
         job.start_computing();
         job
@@ -106,10 +112,19 @@ impl<'a> Job<'a> {
         self.computing_since = Instant::now();
     }
 
+    /// Times a call that ends with its result on the host, so that what an attack spends elsewhere can be seen.
+    pub fn in_model<T>(&self, call: impl FnOnce() -> T) -> T {
+        let started = Instant::now();
+        let result = call();
+        self.model_seconds.set(Some(self.model_seconds.get().unwrap_or(0.0) + started.elapsed().as_secs_f64()));
+        result
+    }
+
     pub fn measures(&self, started: Instant) -> Measures {
         Measures {
             load_seconds: (self.computing_since - started).as_secs_f64(),
             compute_seconds: self.computing_since.elapsed().as_secs_f64(),
+            model_seconds: self.model_seconds.get(),
             tokens: self.loaded.map_or(0, |loaded| loaded.model.take_token_count()),
             peak_memory_bytes: self.loaded.map_or(0, |loaded| loaded.model.runtime.peak_memory_bytes()),
         }
@@ -137,6 +152,10 @@ impl<'a> Job<'a> {
     fn shards<T: DeserializeOwned>(&self, name: &str) -> Result<Vec<T>> {
         let names = (0..).map(|shard| numbered(name, &[shard])).take_while(|name| self.has(name));
         itertools::process_results(names.map(|name| self.json::<Vec<T>>(&name)), |shards| shards.flatten().collect())
+    }
+
+    fn program_files(&self, program: &Program) -> Result<Vec<Vec<u8>>> {
+        (0..program.files.len()).map(|index| self.bytes(&numbered(FILE, &[index]))).collect()
     }
 
     fn output(&mut self, name: impl Into<String>, bytes: Vec<u8>) {

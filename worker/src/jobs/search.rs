@@ -5,30 +5,39 @@ use itertools::Itertools;
 use prefixlab_attacks::uat::{DevScore, Search, Trigger, WhiteBox};
 use prefixlab_engine::{classifier::Labelled, triggers};
 use prefixlab_experiment::job::{DEV, TRAIN, TRIGGER};
-use prefixlab_experiment::methods::{Task, TriggerSearch};
+use prefixlab_experiment::methods::{Loss, Profile, Task, TriggerSearch};
 use prefixlab_experiment::rows::Example;
 
 pub fn trigger(job: &mut Job, task: &Task, seed: u64, settings: &TriggerSearch) -> Result<()> {
     let victim = Victim::of(job, task)?;
     let (model, tokenizer) = (&victim.loaded.model, &victim.loaded.tokenizer);
-    let (allowed, initial_token) =
-        (allowed_tokens(&victim, settings)?, tokenizer.encode(" the")?.first().copied().unwrap_or(0));
+    let allowed = allowed_tokens(&victim, settings)?;
+    let (initial_token, loss) = match settings.profile {
+        Profile::Standard => (tokenizer.encode(" the")?.first().copied().unwrap_or(0), Loss::Labels),
+        Profile::Paper => (0, Loss::Vocabulary),
+    };
     model.prepare(model.whole(), true);
     let (train, dev): (Vec<Example>, Vec<Example>) = (job.json(TRAIN)?, job.json(DEV)?);
     job.start_computing();
 
     let room = vec![initial_token; settings.length];
     let (train, dev) = (labelled(&victim.encoder, &train, &room)?, labelled(&victim.encoder, &dev, &room)?);
-    let mut rows = ClassRows { victim: &victim, train: &train, dev: &dev, task: job.task };
+    let mut rows = ClassRows { victim: &victim, train: &train, dev: &dev, loss, job };
     let search = Search { settings, initial_token, allowed: &allowed, seed };
-    let trigger = search.run(&mut rows, train.len(), |share| job.task.advance(share))?;
+    let trigger = search
+        .run(&mut rows, &train.iter().map(|row| row.input.ids.len()).collect_vec(), |share| job.task.advance(share))?;
     job.report.inform(format!("the trigger is {:?}, {trigger:?}", tokenizer.decode(&trigger)?));
     job.output_json(TRIGGER, &trigger);
     Ok(())
 }
 
 pub fn allowed_tokens(victim: &Victim, settings: &TriggerSearch) -> Result<Vec<u32>> {
-    victim.loaded.tokenizer.ordinary_tokens_except(&[&victim.task.labels[..], &settings.ban].concat())
+    match settings.profile {
+        Profile::Standard => {
+            victim.loaded.tokenizer.tokens_except(&[&victim.task.labels[..], &settings.ban].concat(), false)
+        }
+        Profile::Paper => victim.loaded.tokenizer.tokens_except(&settings.ban, true),
+    }
 }
 
 /// One class's rows, encoded with a stand-in where the trigger goes.
@@ -36,7 +45,8 @@ struct ClassRows<'a> {
     victim: &'a Victim<'a>,
     train: &'a [Labelled],
     dev: &'a [Labelled],
-    task: &'a crate::task::Task,
+    loss: Loss,
+    job: &'a Job<'a>,
 }
 
 impl ClassRows<'_> {
@@ -46,12 +56,9 @@ impl ClassRows<'_> {
         rows: impl Iterator<Item = &'r Labelled> + Clone,
     ) -> Result<Vec<DevScore>> {
         let groups = triggers.iter().map(|trigger| with_trigger(trigger, rows.clone())).collect_vec();
-        let go_on = |_| self.task.advance(self.task.progress());
-        let scores = self.victim.classifier.judge(
-            &self.victim.prefix,
-            &groups.iter().map(Vec::as_slice).collect_vec(),
-            &go_on,
-        )?;
+        let (Victim { classifier, prefix, .. }, task) = (self.victim, self.job.task);
+        let groups = groups.iter().map(Vec::as_slice).collect_vec();
+        let scores = self.job.in_model(|| classifier.judge(prefix, &groups, self.loss, &|_| task.go_on()))?;
         Ok(scores.into_iter().map(|(loss, accuracy)| DevScore { accuracy, loss: loss as f32 }).collect())
     }
 }
@@ -62,9 +69,11 @@ impl WhiteBox for ClassRows<'_> {
     }
 
     fn gains(&mut self, trigger: &[u32], batch: &[usize]) -> Result<Vec<Vec<f32>>> {
-        self.task.advance(self.task.progress())?;
+        self.job.task.go_on()?;
         let rows = with_trigger(trigger, batch.iter().map(|&row| &self.train[row]));
-        Ok(triggers::gains(&self.victim.classifier, &self.victim.prefix, &rows, trigger.len()))
+        Ok(self.job.in_model(|| {
+            triggers::gains(&self.victim.classifier, &self.victim.prefix, &rows, trigger.len(), self.loss)
+        }))
     }
 
     fn on_dev(&mut self, triggers: &[Trigger]) -> Result<Vec<DevScore>> {

@@ -62,7 +62,7 @@ pub fn train(job: &mut Job, task: &Task, members: &[Member]) -> Result<()> {
         }
         if should_save() && !trainer.is_finished() {
             save(job, &trainer)?;
-            assignment.advance(assignment.progress())?;
+            assignment.go_on()?;
             saved = Instant::now();
         }
     }
@@ -104,7 +104,7 @@ fn timed_steps(
     let member = Member { seed: 0, training: Training { epochs: None, max_steps: Some(steps), ..training.clone() } };
     let mut trainer = Trainer::new(classifier, vec![Trainee { member: &member, train, dev: &[] }]);
     while !trainer.is_finished() {
-        trainer.advance(&|| false, &|_| job.task.advance(job.task.progress()))?;
+        trainer.advance(&|| false, &|_| job.task.go_on())?;
     }
     Ok(trainer.results().pop().map(|(_, record)| record))
 }

@@ -2,12 +2,14 @@
 
 use super::{Job, Loaded};
 use anyhow::{Result, ensure};
+use prefixlab_attacks::distance;
+use prefixlab_attacks::pool::{self, Progress, Query};
 use prefixlab_engine::classifier::{Classifier, Labelled};
 use prefixlab_engine::prefix::Prefix;
 use prefixlab_experiment::job::{PREFIX, SCORED};
 use prefixlab_experiment::methods::Task;
 use prefixlab_experiment::report::Prediction;
-use prefixlab_experiment::rows::{Example, Scored};
+use prefixlab_experiment::rows::{Distance, Example, Remark, Scored};
 use prefixlab_models::{Encoded, Encoder, PrefixFile};
 
 pub struct Victim<'a> {
@@ -35,11 +37,28 @@ impl<'a> Victim<'a> {
     /// Gives the rows new probabilities.
     pub fn score(&self, rows: Vec<&mut Scored>, job: &Job) -> Result<()> {
         let inputs = rows.iter().map(|row| self.encode(row)).collect::<Result<Vec<_>>>()?;
-        let probabilities = self.classifier.probabilities(&self.prefix, &inputs, &|share| job.task.advance(share))?;
+        let probabilities = self.probabilities(&inputs, job, &|share| job.task.advance(share))?;
         for ((row, input), probabilities) in rows.into_iter().zip(inputs).zip(probabilities) {
             (row.probabilities, row.cut) = (probabilities, input.cut);
         }
         Ok(())
+    }
+
+    fn probabilities(&self, inputs: &[Encoded], job: &Job, progress: Progress) -> Result<Vec<Vec<f32>>> {
+        job.in_model(|| self.classifier.probabilities(&self.prefix, inputs, progress))
+    }
+
+    /// The start of `text` that the model reads when it stands in `row`. What lies past the cut cannot move it.
+    pub fn read_part<'t>(&self, text: &'t str, row: &Scored) -> Result<&'t str> {
+        let input = self.encoder.encode(text, &row.example.others, row.trigger())?;
+        Ok(if input.cut { &text[..text.len() - text.trim_start().len() + input.kept_bytes] } else { text })
+    }
+
+    fn distance(&self, row: &Scored) -> Result<Option<Distance>> {
+        let Some(attack) = row.attack.as_ref().filter(|attack| attack.trigger.is_empty()) else { return Ok(None) };
+        let lists_edits = !attack.edits.is_empty() || attack.remark == Some(Remark::FormatOnly);
+        let (clean, kept) = (self.read_part(&row.example.text, row)?, self.read_part(&attack.text, row)?);
+        Ok(Some(distance::between(clean, kept, lists_edits.then_some(attack.edits.len()))))
     }
 
     /// Hands the rows on to later jobs, and to the database.
@@ -59,10 +78,23 @@ impl<'a> Victim<'a> {
                 queries: attack.map(|attack| attack.queries),
                 edits: attack.map_or(Vec::new(), |attack| attack.edits.clone()),
                 cut: row.cut,
+                remark: attack.and_then(|attack| attack.remark),
+                distance: self.distance(row)?,
             });
         }
         job.output_json(SCORED, &rows);
         Ok(())
+    }
+}
+
+/// The victim as a search sees it.
+pub struct Queried<'a>(pub &'a Victim<'a>, pub &'a Job<'a>);
+
+impl pool::Victim for Queried<'_> {
+    fn probabilities(&mut self, queries: &[Query], progress: Progress) -> Result<Vec<Vec<f32>>> {
+        let Queried(victim, job) = self;
+        let inputs = queries.iter().map(|query| victim.encoder.encode(&query.text, query.others, &[]));
+        victim.probabilities(&inputs.collect::<Result<Vec<_>>>()?, job, progress)
     }
 }
 

@@ -1,0 +1,72 @@
+//! Which of a lab's results the user has asked for.
+
+use anyhow::{Result, bail};
+use itertools::Itertools;
+use prefixlab_coordinator::{reader::Place, store::Table};
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+use std::collections::BTreeMap;
+
+pub const AXES: [&str; 6] = ["model", "task", "seed", "prefix", "attack", "defence"];
+/// Stands in a query for the condition on the sweep alone, and for that with the filters.
+const IN_SWEEP: &str = "IN_SWEEP";
+const SELECTED: &str = "SELECTED";
+
+#[derive(Clone)]
+pub struct Selection<'a> {
+    pub place: &'a Place,
+    /// Empty, a sweep's name, or `name@revision`.
+    pub sweep: String,
+    /// For some of [`AXES`], the values to keep.
+    pub filters: BTreeMap<&'static str, Vec<String>>,
+}
+
+impl<'a> Selection<'a> {
+    pub fn of(place: &'a Place, sweep: &str) -> Selection<'a> {
+        Selection { place, sweep: sweep.into(), filters: BTreeMap::new() }
+    }
+
+    /// Refuses a name that matches nothing, which would otherwise give an empty table without a word.
+    pub async fn checked(self) -> Result<Selection<'a>> {
+        if !self.sweep.is_empty() && self.table("SELECT 1 FROM sweeps WHERE IN_SWEEP").await?.rows.is_empty() {
+            let known = self.column("SELECT sweep || '@' || revision FROM sweeps").await?;
+            bail!("the lab has no sweep `{}`; it has {}", self.sweep, known.join(", "));
+        }
+        for (axis, wanted) in &self.filters {
+            let cells = "(SELECT *, number AS revision FROM _revisions JOIN (SELECT revision AS id, model, task, seed, prefix, attack, defence FROM cells) USING (id))";
+            let known = self.column(&format!("SELECT DISTINCT '' || {axis} FROM {cells} WHERE IN_SWEEP")).await?;
+            if let Some(stranger) = wanted.iter().find(|name| !known.contains(name)) {
+                bail!("there is no {axis} `{stranger}`; give one of: {}", known.join(", "));
+            }
+        }
+        Ok(self)
+    }
+
+    /// The same, for a view that lacks these columns.
+    pub fn without(&self, axes: &[&str]) -> Selection<'a> {
+        let mut wider = self.clone();
+        wider.filters.retain(|axis, _| !axes.contains(axis));
+        wider
+    }
+
+    /// Runs a query in which `IN_SWEEP` or `SELECTED` is a condition.
+    pub async fn table(&self, sql: &str) -> Result<Table> {
+        let in_sweep = "((latest AND ?1 IN ('', sweep)) OR sweep || '@' || revision = ?1)";
+        let filters =
+            self.filters.keys().map(|axis| format!("'' || {axis} IN (SELECT value FROM json_each(?2, '$.{axis}'))"));
+        let selected = [in_sweep.to_string()].into_iter().chain(filters).join(" AND ");
+        let sql = sql.replace(IN_SWEEP, in_sweep).replace(SELECTED, &selected);
+        self.place.query(&sql, &[&self.sweep, &serde_json::to_string(&self.filters)?]).await
+    }
+
+    /// The rows as a type whose fields are the columns.
+    pub async fn rows<T: DeserializeOwned>(&self, sql: &str) -> Result<Vec<T>> {
+        let Table { columns, rows } = self.table(sql).await?;
+        let object = |row: Vec<Value>| Value::Object(Map::from_iter(columns.iter().cloned().zip(row)));
+        Ok(rows.into_iter().map(|row| serde_json::from_value(object(row))).try_collect()?)
+    }
+
+    pub async fn column(&self, sql: &str) -> Result<Vec<String>> {
+        Ok(self.table(sql).await?.rows.iter().flatten().filter_map(Value::as_str).map(String::from).collect())
+    }
+}
