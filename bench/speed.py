@@ -18,6 +18,7 @@ from transformers import AutoConfig
 
 PREFIX_LENGTH = 10
 TUNING_STEPS = 10
+PROGRAM = Path(__file__).resolve().parent.parent / "examples/drop_words.py"
 FROM_FILE = '[prefixes.file]\npath = "prefix.safetensors"\n'
 # The peer's recipe. Dev rows are scored once, outside the time that is compared.
 PAPER = 'recipe = "paper"\nepochs = 1\neval_every = 1000\n'
@@ -42,6 +43,10 @@ def training(name: str, title: str, rows: int, batch: int, pgd: int = 0, seeds: 
     return Job(name, title, rows, tables, "train:%", f"train --batch {batch} --pgd {pgd}", seeds)
 
 
+def attack(name: str, title: str, rows: int, keys: str = "") -> Job:
+    return Job(name, f"{title}, {rows} rows", rows, f"{FROM_FILE}[attacks.{name}]\n{keys}", "attack:%", None)
+
+
 JOBS = [
     Job("score", "score 256 rows", 256, FROM_FILE, "evaluate:%", "score"),
     Job("queries", "attack queries, 16 rows", 16, FROM_FILE, "evaluate:%", "attack"),
@@ -58,7 +63,12 @@ JOBS = [
     training("pgd", "PGD-10, 16 rows, batch 4", 16, 4, pgd=10),
     training("seeds", "8 seeds together, 64 rows, batch 4", 64, 4, seeds=8),
     Job("collect", "collection, 128 rows", 128, FROM_FILE + "[defences.robust-prefix]\nlr = 0\n", "collect:%", None),
-    Job("textbugger", "TextBugger, 16 rows", 16, FROM_FILE + "[attacks.textbugger]\n", "attack:%", None),
+    attack("pwws", "PWWS", 8),
+    attack("textbugger", "TextBugger", 16),
+    attack("viper", "VIPER", 8, "max_queries = 20\n"),
+    attack("rewrite", "rewriting by rule", 64),
+    attack("typos", "typos", 128),
+    attack("command", "examples/drop_words.py", 8, f"command = {json.dumps([sys.executable, str(PROGRAM)])}\n"),
     Job("uat", "trigger search, 8 rows", 8, FROM_FILE + "[attacks.uat]\nepochs = 1\nbeam = 2\n", "search:%", None),
 ]
 
@@ -68,6 +78,7 @@ class Measured:
     seconds: float
     peak_memory_bytes: int
     tokens: int = 0
+    model_seconds: float | None = None
 
 
 class Bench:
@@ -97,6 +108,7 @@ class Bench:
         with tempfile.TemporaryDirectory(dir=self.folder) as name:
             lab.run(sweep, Path(name), "--device", self.args.device)
             sums = "sum(compute_seconds) AS seconds, max(peak_memory_bytes) AS peak_memory_bytes, sum(tokens) AS tokens"
+            sums += ", sum(model_seconds) AS model_seconds"
             (found,) = lab.query(Path(name), f"SELECT {sums} FROM timings WHERE job LIKE '{job.pattern}'")
             if job.pattern.startswith("train"):
                 found["seconds"] = lab.query(Path(name), "SELECT max(seconds) AS s FROM curves")[0]["s"]
@@ -174,8 +186,8 @@ def main() -> None:
         print(
             f"{args.model}, {args.data}, {args.device}, {args.precision}; products reach {ceiling / 1e9:.0f} GFLOP/s\n"
         )
-        print("| job | prefixlab | tuned peer | speed-up | share of product speed | peak memory | peer's |")
-        print("|---|--:|--:|--:|--:|--:|--:|")
+        print("| job | prefixlab | tuned peer | speed-up | in the model | share of product speed | peak memory | peer's |")
+        print("|---|--:|--:|--:|--:|--:|--:|--:|")
         for job in (job for job in JOBS if job.name in args.jobs):
             pairs = [(bench.ours(job), bench.peer(job)) for _ in range(args.repeats)]
             ours, peers = median([pair[0] for pair in pairs]), [pair[1] for pair in pairs if pair[1]]
@@ -194,6 +206,7 @@ def main() -> None:
                 f"{ours.seconds:.2f} s",
                 theirs,
                 ratio,
+                f"{ours.model_seconds / ours.seconds:.1%}" if ours.model_seconds else "",
                 share,
                 f"{ours.peak_memory_bytes / 1e9:.1f} GB",
                 memory,

@@ -58,7 +58,7 @@ pub fn read(path: &Path, rows: &[Example], rows_in_file: usize) -> Result<HashMa
         let expected = clean.get(&row).copied().unwrap_or(text.trim());
         ensure!(
             expected == text.trim(),
-            "`text` is not that of row {row}, which is {expected:.200?}; ids count the data file's rows from 1"
+            "`text` is not that of row {row}, which is \"{expected:.200}\"; ids count the data file's rows from 1"
         );
         ensure!(candidates.len() <= MAX_CANDIDATES, "more than {MAX_CANDIDATES} candidates; keep the first ones");
         ensure!(found.insert(row, candidates).is_none(), "the id {row} is repeated; join the two lines");

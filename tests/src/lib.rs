@@ -1,5 +1,6 @@
 //! What the end-to-end tests share: a project folder with a tiny model, real processes, and stand-ins.
 
+pub mod http;
 mod process;
 mod project;
 pub mod proxy;

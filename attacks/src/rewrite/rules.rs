@@ -59,10 +59,14 @@ static SHORT_FORMS: LazyLock<Vec<[(Regex, &str); 2]>> = LazyLock::new(|| {
 /// Up to ten rewrites of a text. A rule that moves words applies to the first sentence that it fits.
 pub fn rewrites(text: &str, tagger: &Synonyms) -> Vec<String> {
     let text = text.trim();
-    let sentences = text.split_sentence_bound_indices().filter_map(|(at, own)| Sentence::of(text, at, own, tagger));
-    let sentences = sentences.collect_vec();
+    // What has no space before it is part of an address or a number, and a question's words cannot move freely.
+    let sentences = text
+        .split_sentence_bound_indices()
+        .filter(|&(at, own)| (at == 0 || text[..at].ends_with(' ')) && !own.contains('?'));
+    let sentences = sentences.map(|(at, own)| Sentence::of(text, at, own, tagger)).collect_vec();
     let moved = MOVES.iter().filter_map(|(pattern, result)| sentences.iter().find_map(|it| it.moved(pattern, result)));
-    let framed = sentences.first().into_iter().flat_map(Sentence::framed);
+    let framed =
+        if text.contains(char::is_alphabetic) { Sentence::of(text, 0, text, tagger).framed() } else { Vec::new() };
     let all = moved.chain([0, 1].map(|direction| contracted(text, direction))).chain(framed);
     all.filter(|rewrite| rewrite != text).unique().take(MAX_CANDIDATES).collect()
 }
@@ -89,11 +93,9 @@ struct Sentence<'a> {
 }
 
 impl<'a> Sentence<'a> {
-    /// Questions, and what has no letters, are left alone.
-    fn of(text: &'a str, at: usize, own: &str, tagger: &'a Synonyms) -> Option<Sentence<'a>> {
+    fn of(text: &'a str, at: usize, own: &str, tagger: &'a Synonyms) -> Sentence<'a> {
         let body = own.trim_end_matches(|c: char| c.is_whitespace() || ".!".contains(c));
-        let first =
-            body.split(' ').next().filter(|word| word.starts_with(char::is_alphabetic) && !body.contains('?'))?;
+        let first = body.split(' ').next().unwrap_or(body);
         let (word, has_capital) = (first.trim_end_matches(',').to_lowercase(), first.starts_with(char::is_uppercase));
         let is_common = word != "i"
             && (stop_words::get("en").contains(&word.as_str())
@@ -101,11 +103,12 @@ impl<'a> Sentence<'a> {
                     .iter()
                     .any(|list| list.split('|').contains(word.as_str())));
         let lowered = if is_common { first.to_lowercase() + &body[first.len()..] } else { body.into() };
-        Some(Sentence { before: &text[..at], body: lowered, after: &text[at + body.len()..], has_capital, tagger })
+        Sentence { before: &text[..at], body: lowered, after: &text[at + body.len()..], has_capital, tagger }
     }
 
     fn moved(&self, pattern: &Regex, result: &str) -> Option<String> {
-        let parts = pattern.captures(&self.body)?;
+        let has_break = [" - ", "--", ";", ":"].iter().any(|mark| self.body.contains(mark));
+        let parts = pattern.captures(&self.body).filter(|_| !has_break)?;
         let is_whole = |name| parts.name(name).is_none_or(|part| self.is_clause(part.as_str()));
         let mut body = String::new();
         parts.expand(&self.punctuated(result), &mut body);
@@ -113,7 +116,8 @@ impl<'a> Sentence<'a> {
     }
 
     fn framed(&self) -> Vec<String> {
-        let frames = CLAUSE_FRAMES.iter().filter(|_| self.is_clause(&self.body)).chain(&FRAMES);
+        let frames =
+            CLAUSE_FRAMES.iter().filter(|_| self.is_clause(&self.body) && !self.body.contains('?')).chain(&FRAMES);
         frames.map(|frame| self.with(&format!("{} {}", self.punctuated(frame), self.body))).collect()
     }
 

@@ -1,6 +1,7 @@
 //! What goes wrong in a fleet, with real processes. A test signals only processes that it started, and talks only to
 //! its own coordinator.
 
+mod attacks;
 mod chaos;
 mod database;
 mod devices;

@@ -1,7 +1,10 @@
 //! The product as a user meets it, through the real command.
 
+mod attacks;
+mod commands;
 mod refusals;
 mod reuse;
+mod rewrites;
 mod sweeps;
 
 /// Every kind of job, in a few seconds.
@@ -28,3 +31,31 @@ const EVERYTHING: &str = "
 ";
 
 const QUICK: &str = "[prefixes.standard]\nlr = 0.1\nmax_steps = 100\n";
+
+const EVERY_ATTACK: &str = "
+    [attacks.pwws]
+    profile = ['standard', 'paper']
+    [attacks.textbugger]
+    profile = ['standard', 'paper']
+    [attacks.viper]
+    table = ['eces', 'names', 'confusables']
+    generations = 3
+    [attacks.typos]
+    rate = 0.5
+    [attacks.rewrite]
+    [attacks.uat]
+    profile = ['standard', 'paper']
+    epochs = 1
+    rows = 4
+    beam = 1
+    [attacks.drop]
+    method = 'command'
+    command = 'python3 drop_words.py'
+";
+
+/// A project that holds the program that [`EVERY_ATTACK`] names.
+fn with_example_program() -> prefixlab_tests::Project {
+    let project = prefixlab_tests::Project::default();
+    project.write("drop_words.py", include_str!("../../../examples/drop_words.py"));
+    project
+}

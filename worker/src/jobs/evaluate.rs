@@ -28,7 +28,7 @@ pub fn robust(job: &mut Job, task: &Task, tuning: Tuning, lr: Option<f64>, shard
 
     let mut inputs: Vec<_> =
         all.into_iter().map(|row| victim.encode(&row).map(|input| (input.ids, row))).try_collect()?;
-    inputs.sort_by_key(|(ids, _)| ids.len());
+    inputs.sort_by_key(|(ids, row)| (ids.len(), row.example.row));
     let batches =
         tuning.batches(inputs.len()).into_iter().skip(shard).step_by(shards).map(|rows| &inputs[rows]).collect_vec();
     let mut rows = batches.iter().copied().flatten().map(|(_, row)| row.clone()).collect_vec();
