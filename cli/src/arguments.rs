@@ -1,7 +1,7 @@
 use clap::{Args, Parser, Subcommand, value_parser};
 use prefixlab_coordinator::{lab::Lab, reader::Place, scheduler::Limits};
 use prefixlab_devices::Slot;
-use prefixlab_report::{format::Format, selection::Selection};
+use prefixlab_report::{format::Format, grid::Metric, selection::Selection};
 use std::{path::PathBuf, time::Duration};
 
 /// Runs robust prefix-tuning experiments: training, attacks and defences, from one sweep file into SQLite.
@@ -27,16 +27,35 @@ pub enum Command {
     /// Run a sweep on this machine and print its tables; run again, it does only what is missing
     #[command(after_help = "Example: prefixlab run sweep.toml --dry-run")]
     Run(RunOptions),
-    /// Print accuracies
-    #[command(after_help = "Example: prefixlab results small@1 --format csv")]
+    /// Print accuracies: a row for each prefix and defence, and a column for each attack
+    #[command(after_help = "Examples:\n  prefixlab results --format latex\n  prefixlab results --compare robust none")]
     Results(ResultsOptions),
-    /// Print what each training cost
-    #[command(after_help = "Example: prefixlab cost --format markdown")]
-    Cost {
-        /// NAME, or NAME@REVISION for an earlier revision [default: every sweep]
-        sweep: Option<String>,
-        #[arg(long, value_enum, default_value_t)]
-        format: Format,
+    /// Print what each training cost, and what the robust prefix costs in its place
+    #[command(after_help = "Example: prefixlab cost --target 0.85 --format markdown")]
+    Cost(CostOptions),
+    /// Write one HTML file with every table and figure, and each figure as SVG
+    #[command(after_help = "Example: prefixlab report --out report")]
+    Report {
+        #[command(flatten)]
+        chosen: Chosen,
+        #[arg(long, value_name = "DIR", default_value = "report")]
+        out: PathBuf,
+    },
+    /// Draw where the top layer attends: clean, attacked, and under the robust prefix
+    #[command(after_help = "Examples:\n  prefixlab explain --attack uat --row 12\n  \
+        prefixlab explain --text 'one from the heart .' --attacked 'One from te h art .'")]
+    Explain(ExplainOptions),
+    /// Write one sweep's results and prefixes for a colleague
+    #[command(after_help = "Example: prefixlab export small --bundle small-results --no-text")]
+    Export {
+        #[command(flatten)]
+        chosen: Chosen,
+        /// A new folder, which opens as a lab and holds no token and no model
+        #[arg(long, value_name = "DIR")]
+        bundle: PathBuf,
+        /// Leave out the rows' texts, and the logs that may quote them
+        #[arg(long)]
+        no_text: bool,
     },
     /// Print the rewrites that a `rewrite` attack tried, as a file that it can read back
     #[command(after_help = "Example: prefixlab candidates small sst2/rewrite > rewrites.jsonl")]
@@ -127,12 +146,85 @@ pub struct RunOptions {
     pub devices: DeviceOptions,
     #[command(flatten)]
     pub limits: LimitOptions,
+    #[command(flatten)]
+    pub page: PageOptions,
+}
+
+#[derive(Args)]
+pub struct PageOptions {
+    /// Where the live page is served, or `off`; it is plain HTTP, so reach it from elsewhere by `ssh -L`
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:0")]
+    pub page: String,
+}
+
+#[derive(Args)]
+pub struct CostOptions {
+    #[command(flatten)]
+    pub chosen: Chosen,
+    /// The dev accuracy to be reached [default: a point under what the standard trainings reach]
+    #[arg(long, value_name = "ACCURACY", value_parser = accuracy)]
+    pub target: Option<f64>,
+    /// Only the table of defences; CSV and JSON hold one table at a time
+    #[arg(long)]
+    pub defences: bool,
+    #[arg(long, value_enum, default_value_t)]
+    pub format: Format,
+}
+
+#[derive(Args)]
+pub struct ExplainOptions {
+    #[command(flatten)]
+    pub chosen: Chosen,
+    /// Any part of the cell's variant
+    #[arg(long, help_heading = FILTERS)]
+    pub variant: Vec<String>,
+    /// A test row, by its place in the file [default: a short one that the attack got wrong]
+    #[arg(long, group = "subject")]
+    pub row: Option<u32>,
+    /// A clean text of your own
+    #[arg(long, group = "subject", allow_hyphen_values = true)]
+    pub text: Option<String>,
+    /// That text under attack
+    #[arg(long, requires = "text", value_name = "TEXT", allow_hyphen_values = true)]
+    pub attacked: Option<String>,
+    /// Words to put before it as a trigger
+    #[arg(long, requires = "text", value_name = "TEXT", allow_hyphen_values = true)]
+    pub trigger: Option<String>,
+    /// Each of the template's other fields, such as a premise
+    #[arg(long, requires = "text", value_name = "TEXT", allow_hyphen_values = true)]
+    pub other: Vec<String>,
+    /// Measure many test rows, in place of drawing one
+    #[arg(long, group = "subject")]
+    pub summary: bool,
+    /// About how many
+    #[arg(long, default_value_t = 256, requires = "summary", value_parser = value_parser!(u32).range(1..))]
+    pub rows: u32,
+    #[arg(long, value_name = "DIR", default_value = "explain")]
+    pub out: PathBuf,
+    #[arg(long, value_enum, default_value_t)]
+    pub format: Format,
+    #[command(flatten)]
+    pub devices: DeviceOptions,
 }
 
 #[derive(Args)]
 pub struct ResultsOptions {
     #[command(flatten)]
     pub chosen: Chosen,
+    #[arg(long, value_enum, default_value_t)]
+    pub metric: Metric,
+    /// Give CSV and JSON the grid's shape too, with means over seeds
+    #[arg(long, group = "view")]
+    pub grid: bool,
+    /// Show a line for each cell and seed, as CSV and JSON do
+    #[arg(long, group = "view")]
+    pub long: bool,
+    /// Show recall, precision and F1 for each class
+    #[arg(long, group = "view")]
+    pub per_class: bool,
+    /// Show A less B on the same rows, for two prefixes, two defences, or two revisions such as paper@1 paper@2
+    #[arg(long, group = "view", num_args = 2, value_names = ["A", "B"], action = clap::ArgAction::Set)]
+    pub compare: Vec<String>,
     /// Show each attack's success rate, queries and size of change
     #[arg(long, group = "view")]
     pub attacks: bool,
@@ -171,7 +263,7 @@ impl Chosen {
         let Chosen { sweep, model, task, seed, prefix, attack, defence } = self;
         let filters = prefixlab_report::selection::AXES.into_iter().zip([model, task, seed, prefix, attack, defence]);
         let filters = filters.filter(|(_, names)| !names.is_empty()).collect();
-        Selection { place, sweep: sweep.unwrap_or_default(), filters }.checked().await
+        Selection { filters, ..Selection::of(place, &sweep.unwrap_or_default()) }.checked().await
     }
 }
 
@@ -194,6 +286,8 @@ pub struct ServeOptions {
     /// The name under which workers reach this machine [default: its host name]
     #[arg(long, value_name = "HOST")]
     pub advertise: Option<String>,
+    #[command(flatten)]
+    pub page: PageOptions,
     #[command(flatten)]
     pub limits: LimitOptions,
 }
@@ -268,6 +362,14 @@ impl LimitOptions {
     pub fn limits(&self) -> Limits {
         Limits { lease: self.lease, attempts: self.attempts, checkpoint_every: self.checkpoint_every }
     }
+}
+
+fn accuracy(text: &str) -> Result<f64, &'static str> {
+    let number = text.trim_end_matches('%').parse().ok().filter(|number| (0.0..=100.0).contains(number));
+    let is_percent = |number: f64| number > 1.0 || text.ends_with('%');
+    number
+        .map(|number| if is_percent(number) { number / 100.0 } else { number })
+        .ok_or("expected a share such as 0.85, or 85%")
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {

@@ -2,6 +2,8 @@
 
 mod arguments;
 mod dry_run;
+mod explain;
+mod files;
 mod fleet;
 mod monitor;
 mod output;
@@ -10,6 +12,7 @@ mod progress;
 mod run;
 mod serve;
 mod signals;
+mod stored;
 mod tables;
 
 use anyhow::Result;
@@ -62,7 +65,12 @@ async fn execute(arguments: Arguments) -> Result<Ending> {
         Command::Cancel { sweep, job } => monitor::cancel(&place, sweep, job.unwrap_or_default()).await?,
         Command::Gc { dry_run, earlier_revisions } => monitor::gc(&place, dry_run, earlier_revisions).await?,
         Command::Results(options) => tables::results(&place, options).await?,
-        Command::Cost { sweep, format } => tables::cost(&place, &sweep.unwrap_or_default(), format).await?,
+        Command::Cost(options) => tables::cost(&place, options).await?,
+        Command::Report { chosen, out } => files::report(&chosen.selection(&place).await?, &out).await?,
+        Command::Explain(options) => return explain::explain(&place, options).await,
+        Command::Export { chosen, bundle, no_text } => {
+            files::bundle(&chosen.selection(&place).await?, &bundle, !no_text).await?
+        }
         Command::Candidates { sweep, job } => {
             let selection = Selection::of(&place, &sweep).checked().await?;
             output::say(&prefixlab_report::attacks::candidates(&selection, &job.unwrap_or_default()).await?.join("\n"))?

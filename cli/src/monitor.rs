@@ -6,10 +6,10 @@ use anyhow::{Result, ensure};
 use itertools::Itertools;
 use prefixlab_coordinator::reader::Place;
 use prefixlab_experiment::note;
-use prefixlab_proto::{Cancellation, Collection, JobStatus, LabStatus, SweepStatus, WorkerStatus};
+use prefixlab_proto::{Cancellation, Collection, JobStatus, LabStatus, SweepStatus};
 use prefixlab_report::format::{self, Format, bytes, harmless, render};
+use prefixlab_report::progress::{self, state_name};
 use prefixlab_report::sheet::Sheet;
-use serde_json::Value;
 use std::{io::IsTerminal, time::Duration};
 
 const REFRESH: Duration = Duration::from_secs(1);
@@ -86,29 +86,20 @@ fn describe_lab(status: &LabStatus, is_live: bool) -> String {
     let workers = match &status.workers[..] {
         _ if !is_live => "No coordinator is running; `prefixlab run` or `prefixlab serve` carries on from here.".into(),
         [] => "No worker is connected.".into(),
-        workers => {
-            format::aligned(&table(["worker", "device", "memory", "state", "job"], workers.iter().map(worker_row)))
-        }
+        workers => format::aligned(&progress::workers(workers)),
     };
-    status.sweeps.iter().map(describe_sweep).chain([workers]).join("\n\n")
+    status
+        .sweeps
+        .iter()
+        .filter(|sweep| !progress::is_past_errand(sweep))
+        .map(describe_sweep)
+        .chain([workers])
+        .join("\n\n")
 }
 
 pub fn describe_sweep(sweep: &SweepStatus) -> String {
-    let counts =
-        [(sweep.running, "running"), (sweep.ready, "ready"), (sweep.failed, "failed"), (sweep.cancelled, "cancelled")];
-    let counts: String = counts
-        .iter()
-        .filter(|(count, _)| *count > 0)
-        .flat_map(|(count, state)| [format!(", {count} "), state.to_string()])
-        .collect();
     let priority = if sweep.priority == 0 { String::new() } else { format!(" (priority {})", sweep.priority) };
-    let mut text = format!(
-        "{}@{}{priority}: {} of {} shards done{counts}",
-        harmless(&sweep.sweep, &[]),
-        sweep.revision,
-        sweep.done,
-        sweep.total
-    );
+    let mut text = format!("{}@{}{priority}: {}", harmless(&sweep.sweep, &[]), sweep.revision, progress::counts(sweep));
     let by_state = sweep.jobs.chunk_by(|a, b| a.state == b.state);
     let shown = by_state.flat_map(|jobs| jobs.iter().take(SHOWN_PER_STATE)).collect_vec();
     for job in &shown {
@@ -133,19 +124,8 @@ fn all_jobs(status: &LabStatus) -> Sheet {
             job.detail.as_str().into(),
         ]
     };
-    table(["sweep", "job", "state", "shards", "progress", "detail"], jobs.map(row))
-}
-
-fn state_name(job: &JobStatus) -> String {
-    job.state().as_str_name().to_lowercase()
-}
-
-fn worker_row(worker: &WorkerStatus) -> [Value; 5] {
-    let offer = worker.offer.clone().unwrap_or_default();
-    [worker.name.clone(), offer.device, bytes(offer.memory_bytes as f64), worker.state.clone(), worker.job.clone()]
-        .map(Value::from)
-}
-
-fn table<const N: usize>(columns: [&str; N], rows: impl Iterator<Item = [Value; N]>) -> Sheet {
-    Sheet { rows: rows.map(|row| row.map(Into::into).into()).collect(), ..Sheet::new(columns) }
+    Sheet {
+        rows: jobs.map(|job| row(job).into()).collect(),
+        ..Sheet::new(["sweep", "job", "state", "shards", "progress", "detail"])
+    }
 }

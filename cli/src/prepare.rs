@@ -53,6 +53,13 @@ pub async fn prepare(path: &Path, place: &Place, device: Option<String>) -> Resu
 }
 
 impl Prepared {
+    /// For a plan that reads only what the lab holds.
+    pub async fn of_plan(plan: Plan, place: &Place) -> Result<Prepared> {
+        let reused = Finished::in_lab(place).await?.reused(&plan, place);
+        let planned = Planned { plan, uploads: HashMap::new(), warnings: Vec::new() };
+        Ok(Prepared { planned, reused, source: String::new(), model_files: HashMap::new() })
+    }
+
     pub async fn submit(mut self, place: &Place, client: &Client, priority: i32) -> Result<Revision> {
         if let Place::Folder(lab) = place {
             self.model_files.iter().try_for_each(|(digest, path)| lab.artifacts().link(*digest, path))?;

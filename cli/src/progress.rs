@@ -7,6 +7,7 @@ use prefixlab_experiment::note;
 use prefixlab_proto::job_status::State;
 use prefixlab_proto::{Client, JobStatus, LabStatus, Revision, SweepName, SweepStatus, describe, is_refusal};
 use prefixlab_report::format::{duration, harmless};
+use prefixlab_report::progress::{Pace, share_done};
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
@@ -82,8 +83,7 @@ struct Display {
     whole: ProgressBar,
     job_style: ProgressStyle,
     jobs: BTreeMap<String, ProgressBar>,
-    /// When work was first seen to advance, and how much was done then.
-    first_advance: Option<(Instant, f64)>,
+    pace: Pace,
     last_line: (Instant, String),
 }
 
@@ -97,13 +97,13 @@ impl Display {
             whole,
             job_style,
             jobs: BTreeMap::new(),
-            first_advance: None,
+            pace: Pace::default(),
             last_line: (Instant::now(), String::new()),
         })
     }
 
     fn show(&mut self, status: &SweepStatus) {
-        let share = status.cost_computed / (status.cost_computed + status.cost_left).max(1.0);
+        let share = share_done(status);
         let running: Vec<&JobStatus> =
             status.jobs.iter().filter(|job| job.state() == State::Running).take(MOST_JOB_BARS).collect();
         let idle = status
@@ -111,7 +111,7 @@ impl Display {
             .iter()
             .find(|job| running.is_empty() && job.state() == State::Ready)
             .map(|job| job.detail.clone());
-        let summary = format!("{} of {} shards, {}", status.done, status.total, self.time_left(status));
+        let summary = format!("{} of {} shards, {}", status.done, status.total, self.pace.time_left(status));
         if self.bars.is_hidden() {
             let doing =
                 idle.unwrap_or_else(|| running.iter().map(|job| job.job.as_str()).collect::<Vec<_>>().join(" "));
@@ -130,21 +130,6 @@ impl Display {
                 .entry(job.job.clone())
                 .or_insert_with(new_bar)
                 .set_position((job.progress * BAR_STEPS as f64) as u64);
-        }
-    }
-
-    fn time_left(&mut self, status: &SweepStatus) -> String {
-        if status.jobs.iter().any(|job| job.state() == State::Running && job.progress > 0.0) {
-            self.first_advance.get_or_insert((Instant::now(), status.cost_computed));
-        }
-        match self
-            .first_advance
-            .map(|(since, computed)| (since.elapsed().as_secs_f64(), status.cost_computed - computed))
-        {
-            Some((seconds, computed)) if seconds > 1.0 && computed > 0.0 => {
-                format!("{} left", duration(status.cost_left * seconds / computed))
-            }
-            _ => "time left not known yet".into(),
         }
     }
 }

@@ -1,14 +1,16 @@
 //! `run`, which is `serve`, `worker` and `submit --wait` in one, and the commands that start jobs on a lasting
 //! coordinator.
 
-use crate::arguments::{RunOptions, SubmitOptions};
+use crate::arguments::{PageOptions, RunOptions, SubmitOptions};
 use crate::fleet::{Crew, Fleet};
-use crate::prepare::prepare;
+use crate::prepare::{Prepared, prepare};
+use crate::serve::{open_page, own_lab};
 use crate::signals::Stop;
-use crate::{Ending, dry_run, monitor, progress, serve::own_lab, tables};
+use crate::{Ending, dry_run, monitor, progress, tables};
 use anyhow::Result;
-use prefixlab_coordinator::lab::Tenure;
+use prefixlab_coordinator::lab::{Lab, Tenure};
 use prefixlab_coordinator::reader::Place;
+use prefixlab_coordinator::scheduler::Limits;
 use prefixlab_coordinator::server::{Options, Server};
 use prefixlab_experiment::note;
 use prefixlab_proto::{Client, Revision, SweepName, SweepStatus};
@@ -23,43 +25,58 @@ pub async fn run(place: &Place, options: RunOptions) -> Result<Ending> {
         note!("{} is checked, and its models are on disk; it can now run with no network", options.sweep.display());
         return Ok(Ending::Done);
     }
-    crew.check_fits(&prepared.planned.plan)?;
-
-    let mut stop = Stop::listen()?;
-    let server = Server::start(
-        lab,
-        Options { tenure: Tenure::OneSweep, listen: None, advertise: None, limits: options.limits.limits() },
-    )
-    .await?;
-    let is_needed = prepared.reused.iter().any(Option::is_none);
-    let mut fleet = is_needed.then(|| Fleet::start(&crew, &server.access_file, Some(&lab.logs()))).transpose()?;
-    let work = async {
-        let revision = prepared.submit(place, &Client::connect(&server.access).await?, 0).await?;
-        progress::follow(place, &revision).await
-    };
-    let deserted = async {
-        match &mut fleet {
-            Some(fleet) => fleet.gone().await,
-            None => std::future::pending().await,
-        }
-    };
-    let outcome = tokio::select! {
-        biased;
-        signal = stop.requested() => Ok(Err(signal)),
-        status = work => status.map(Ok),
-        // Workers leave in good order only when they are signalled, as Slurm does to every process of a job.
-        gone = deserted => gone.map(|()| Err(libc::SIGTERM as u8)),
-    };
-    if let Ok(Err(_)) = outcome {
-        note!("stopping; the same command carries on from here");
-    }
-    if let Some(fleet) = fleet {
-        fleet.stop(&mut stop).await;
-    }
-    server.stop().await;
-    match outcome? {
+    let local = Local { crew: &crew, limits: options.limits.limits(), page: Some(&options.page) };
+    match local.run(lab, prepared).await? {
         Ok(status) => conclude(place, &status).await,
         Err(signal) => Ok(Ending::Signalled(signal)),
+    }
+}
+
+/// A coordinator and workers that last for one plan.
+pub struct Local<'a> {
+    pub crew: &'a Crew,
+    pub limits: Limits,
+    pub page: Option<&'a PageOptions>,
+}
+
+impl Local<'_> {
+    /// How the plan ended, or the signal that stopped it.
+    pub async fn run(self, lab: &Lab, prepared: Prepared) -> Result<Result<SweepStatus, u8>> {
+        let (Local { crew, limits, page }, place) = (self, &Place::Folder(lab.clone()));
+        crew.check_fits(&prepared.planned.plan)?;
+        let mut stop = Stop::listen()?;
+        let server =
+            Server::start(lab, Options { tenure: Tenure::OneSweep, listen: None, advertise: None, limits }).await?;
+        let is_needed = prepared.reused.iter().any(Option::is_none);
+        let mut fleet = is_needed.then(|| Fleet::start(crew, &server.access_file, Some(&lab.logs()))).transpose()?;
+        let work = async {
+            if let Some(page) = page.filter(|_| is_needed) {
+                open_page(place, &server, page).await?;
+            }
+            let revision = prepared.submit(place, &Client::connect(&server.access).await?, 0).await?;
+            progress::follow(place, &revision).await
+        };
+        let deserted = async {
+            match &mut fleet {
+                Some(fleet) => fleet.gone().await,
+                None => std::future::pending().await,
+            }
+        };
+        let outcome = tokio::select! {
+            biased;
+            signal = stop.requested() => Ok(Err(signal)),
+            status = work => status.map(Ok),
+            // Workers leave in good order only when they are signalled, as Slurm does to every process of a job.
+            gone = deserted => gone.map(|()| Err(libc::SIGTERM as u8)),
+        };
+        if let Ok(Err(_)) = outcome {
+            note!("stopping; the same command carries on from here");
+        }
+        if let Some(fleet) = fleet {
+            fleet.stop(&mut stop).await;
+        }
+        server.stop().await;
+        outcome
     }
 }
 

@@ -1,7 +1,7 @@
 //! The commands that stay up: `serve`, `worker` and `slurm`.
 
 use crate::Ending;
-use crate::arguments::{ServeOptions, SlurmOptions, WorkerOptions};
+use crate::arguments::{PageOptions, ServeOptions, SlurmOptions, WorkerOptions};
 use crate::fleet::{Crew, Fleet};
 use crate::signals::Stop;
 use anyhow::{Context, Result, bail};
@@ -23,11 +23,12 @@ pub fn own_lab(place: &Place) -> Result<&Lab> {
 }
 
 pub async fn serve(place: &Place, options: ServeOptions) -> Result<()> {
-    let ServeOptions { listen, advertise, limits } = options;
+    let ServeOptions { listen, advertise, limits, page } = options;
     let mut stop = Stop::listen()?;
     let server =
         Server::start(own_lab(place)?, Options { tenure: Tenure::Lasting, listen, advertise, limits: limits.limits() })
             .await?;
+    open_page(place, &server, &page).await?;
     note!(
         "listening on {}; workers join with: prefixlab worker --access {}",
         server.listening,
@@ -38,6 +39,16 @@ pub async fn serve(place: &Place, options: ServeOptions) -> Result<()> {
     }
     stop.requested().await;
     server.stop().await;
+    Ok(())
+}
+
+pub async fn open_page(place: &Place, server: &Server, options: &PageOptions) -> Result<()> {
+    if options.page == "off" {
+        return Ok(());
+    }
+    let (address, path) = prefixlab_report::page::start(place.clone(), &server.access.token, &options.page).await?;
+    let host = format!("{}:{}", gethostname::gethostname().display(), address.port());
+    note!("watch it at http://{}{path}", if address.ip().is_unspecified() { host } else { address.to_string() });
     Ok(())
 }
 

@@ -31,10 +31,7 @@ pub enum Command {
         line: Line,
         event: Event,
     },
-    Log {
-        attempt: AttemptId,
-        text: String,
-    },
+    Log(prefixlab_proto::LogLine),
     Submit {
         plan: Arc<Plan>,
         digest: Digest,
@@ -59,10 +56,16 @@ pub enum Command {
         attempt: AttemptId,
         reply: Reply<bool>,
     },
-    /// For a lab on a network file system, where no other connection may open the database.
+    /// For a lab on a network file system, where no other connection may open the database. The answer is `None` if
+    /// the query is too slow to hold up the lab for.
     Query {
         sql: Sql,
-        reply: Reply<Table>,
+        reply: Reply<Option<Table>>,
+    },
+    /// Copies a little more of that database to a local file, for a slow query. The answer is whether it is whole.
+    Copy {
+        to: std::path::PathBuf,
+        reply: Reply<bool>,
     },
     Tick,
     Stop,
@@ -167,7 +170,7 @@ impl Dispatcher {
     async fn handle(&mut self, command: Command, now: Duration) {
         match command {
             Command::Worker { name, line, event } => self.hear(name, line, event, now),
-            Command::Log { attempt, text } => self.writes.push(Write::Log { attempt, text }),
+            Command::Log(line) => self.writes.push(Write::Log(line)),
             Command::Submit { plan, digest, source, priority, reply } => {
                 let revision = self.submit(plan, digest, source, priority, now);
                 self.answer(reply, Ok(revision));
@@ -180,8 +183,16 @@ impl Dispatcher {
             Command::Status { sweep, reply } => self.answer(reply, Ok(self.scheduler.status(&sweep))),
             Command::IsCurrent { attempt, reply } => drop(reply.send(Ok(self.scheduler.is_current(attempt)))),
             Command::Query { sql, reply } => {
-                let table = self.store.query(&sql, Some(store::SHARED_QUERY_LIMIT)).await;
+                let table = match self.store.query(&sql, Some(store::SHARED_QUERY_LIMIT)).await {
+                    Err(error) if error.is::<store::TooSlow>() => Ok(None),
+                    table => table.map(Some),
+                };
                 drop(reply.send(table.map_err(|error| Status::invalid_argument(format!("{error:#}")))));
+            }
+            Command::Copy { to, reply } => {
+                drop(
+                    reply.send(self.store.copy_some(&to).await.map_err(|error| Status::internal(format!("{error:#}")))),
+                );
             }
             Command::Tick => self.feed(Event::Tick, now),
             Command::Stop => {}

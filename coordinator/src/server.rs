@@ -73,7 +73,11 @@ impl Server {
             .http2_keepalive_interval(Some(access.keep_alive()))
             .http2_keepalive_timeout(Some(access.keep_alive()))
             .layer(InterceptorLayer::new(require_token(&access.token)))
-            .add_service(CoordinatorServer::new(Service { lab: lab.clone(), handle: handle.clone() }))
+            .add_service(CoordinatorServer::new(Service {
+                lab: lab.clone(),
+                handle: handle.clone(),
+                copying: Default::default(),
+            }))
             .add_service(health_service)
             .add_service(reflection().build_v1()?)
             .add_service(reflection().build_v1alpha()?);

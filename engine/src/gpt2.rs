@@ -1,8 +1,9 @@
 //! GPT-2 (Radford et al., 2019), frozen, over packs. Names are the checkpoint's own.
 
 use crate::dropout::{Dropout, Site, Tables};
+use crate::kernels::attention::{Attention, Tap};
+use crate::kernels::linear::Linear;
 use crate::kernels::norm::{LayerNorm, Update};
-use crate::kernels::{attention::Attention, linear::Linear};
 use crate::pack::{Pack, Queries};
 use crate::runtime::{Runtime, kind, pick};
 use prefixlab_devices::Precision;
@@ -21,6 +22,8 @@ pub struct Pass<'a> {
     pub offsets: Option<&'a Tensor>,
     pub dropout: Option<&'a Dropout<'a>>,
     pub keep_keys_values: bool,
+    /// On the attention of the last block.
+    pub tap: Option<&'a Tap<'a>>,
 }
 
 pub struct Output {
@@ -85,7 +88,14 @@ impl Gpt2 {
 
     /// A pass through every block, with nothing added.
     pub fn whole(&self) -> Pass<'static> {
-        Pass { depth: self.config.layers, exact_blocks: 0, offsets: None, dropout: None, keep_keys_values: false }
+        Pass {
+            depth: self.config.layers,
+            exact_blocks: 0,
+            offsets: None,
+            dropout: None,
+            keep_keys_values: false,
+            tap: None,
+        }
     }
 
     /// Lays out the weights that `pass` needs, which its first run would otherwise do.
@@ -165,7 +175,13 @@ impl Gpt2 {
         let update =
             |values, site| Update { values, mask: pass.dropout.map(|dropout| dropout.output(layer, site, asking)) };
         let dropout = pass.dropout.map(|dropout| dropout.weights(layer, asking));
-        let attention = Attention { pack, asking, heads: self.config.heads, dropout };
+        let attention = Attention {
+            pack,
+            asking,
+            heads: self.config.heads,
+            dropout,
+            tap: pass.tap.filter(|_| asking == Queries::Reads),
+        };
         let mixed = attention.apply(self.runtime.kernels, &input.queries, &input.keys_values, contexts);
         let attended = update(block.attn_proj.apply(&mixed), Site::AttentionOutput);
         let [x, normed] = block.ln_2.after(&input.residual, attended, block.kind);

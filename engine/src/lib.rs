@@ -5,6 +5,7 @@
 //! gradients differ only in what they put in the pack, how deep they go, and what they differentiate.
 
 mod adam;
+pub mod attention_maps;
 pub mod classifier;
 pub mod dropout;
 pub mod gpt2;
@@ -17,7 +18,7 @@ pub mod runtime;
 pub mod training;
 pub mod triggers;
 
-pub use kernels::Kernels;
+pub use kernels::{Kernels, bridge::libtorch_version};
 
 /// Hears the share of a job that is done. An error stops the job.
 pub type Progress<'a> = &'a dyn Fn(f64) -> anyhow::Result<()>;

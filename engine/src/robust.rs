@@ -4,7 +4,7 @@
 use crate::Progress;
 use crate::adam::{Step, Trained};
 use crate::classifier::{Classifier, probabilities};
-use crate::gpt2::{Gpt2, Pass};
+use crate::gpt2::Pass;
 use crate::kernels::linear::Linear;
 use crate::manifold::Manifold;
 use crate::pack::{Pack, Sequence, Sharing, in_given_order};
@@ -25,6 +25,8 @@ pub struct RobustPrefix<'a> {
     prefix: &'a Prefix,
     tuning: Tuning,
     lr: f64,
+    /// The loss reads only the first blocks, so the pass stops there.
+    pass: Pass<'static>,
     /// For each block, I − Q, where Q = V Vᵀ projects onto the manifold.
     off_manifold: Vec<Linear>,
     /// For each block, the mean training activation, if that is what batches are centred on.
@@ -39,11 +41,6 @@ pub struct Tuned {
     pub losses: Vec<Tensor>,
 }
 
-/// The loss reads only the first blocks, so the pass stops there.
-pub fn tuning_pass(model: &Gpt2, manifold: &Manifold) -> Pass<'static> {
-    Pass { depth: manifold.0.len(), ..model.whole() }
-}
-
 impl<'a> RobustPrefix<'a> {
     pub fn new(
         classifier: &'a Classifier,
@@ -52,6 +49,8 @@ impl<'a> RobustPrefix<'a> {
         tuning: Tuning,
         lr: f64,
     ) -> Result<Self> {
+        let pass = Pass { depth: manifold.0.len(), ..classifier.model.whole() };
+        classifier.model.prepare(pass, true);
         let identity =
             Tensor::eye(classifier.model.config.width as i64, (Kind::Float, classifier.model.runtime.device));
         let off_manifold = manifold.0.iter().map(|block| &identity - block.basis.matmul(&block.basis.tr()));
@@ -61,7 +60,7 @@ impl<'a> RobustPrefix<'a> {
         let means = manifold.0.iter().map(|block| block.mean.as_ref().map(Tensor::shallow_clone));
         let means = (tuning.centre == Centre::Training)
             .then(|| means.collect::<Option<_>>().context("the manifold has no means"));
-        Ok(RobustPrefix { classifier, prefix, tuning, lr, off_manifold, training_means: means.transpose()? })
+        Ok(RobustPrefix { classifier, prefix, tuning, lr, pass, off_manifold, training_means: means.transpose()? })
     }
 
     /// The class probabilities of every row, batch after batch. Batches that fit one pack tune side by side, each with
@@ -86,8 +85,7 @@ impl<'a> RobustPrefix<'a> {
     }
 
     pub fn tune(&self, batches: &[Batch], progress: Progress) -> Result<Tuned> {
-        let model = self.classifier.model;
-        let pass = Pass { depth: self.off_manifold.len(), ..model.whole() };
+        let (model, pass) = (self.classifier.model, self.pass);
         let sequences = self.sequences(batches);
         let packs = Pack::all(&sequences, Sharing::Starts, model.runtime).collect_vec();
         let starts = packs.iter().map(|pack| model.start(pack, pass)).collect_vec();

@@ -1,5 +1,6 @@
 //! What a worker is asked to do, and the names of the artifacts that go in and come out.
 
+use crate::behaviour::Subject;
 use crate::methods::{
     Collection, Profile, Pwws, RewriteSource, Rewriting, StepSearch, Task, Training, TriggerSearch, Tuning, Viper,
 };
@@ -9,7 +10,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Spec {
-    /// `TRAIN`, `DEV` → `PREFIX.member`, `DEV_ACCURACY.member`. Several members share their passes.
+    /// `TRAIN`, `DEV` → `PREFIX.member`, `DEV_ACCURACY.member`, `SNAPSHOT.member.step`. Members share their passes.
     Train { task: Task, members: Vec<Member> },
     /// `TRAIN` → nothing. Measures the seconds per step of each, alone on one kind of device.
     Time { task: Task, trainings: Vec<Training>, device: String },
@@ -30,6 +31,8 @@ pub enum Spec {
     Defend { task: Task, tuning: Tuning, lr: Option<f64>, shard: usize, shards: usize },
     /// `SCORED.step.attack.shard`, where attack 0 is the clean rows → `STEP_SIZE`.
     Choose { search: StepSearch, attacks: usize },
+    /// The inputs of a `Defend` job, or with no `tuning` just `PREFIX` and every `SCORED.shard` → nothing.
+    Explain { task: Task, tuning: Option<Tuning>, lr: Option<f64>, subject: Subject },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -99,6 +102,7 @@ impl Spec {
             Spec::Search { .. } | Spec::Attack { .. } => "attack",
             Spec::Evaluate { .. } | Spec::Defend { .. } => "evaluate",
             Spec::Choose { .. } => "choose",
+            Spec::Explain { .. } => "explain",
         }
     }
 
@@ -106,7 +110,7 @@ impl Spec {
     /// results, so that stored ones are not reused.
     pub fn version(&self) -> u32 {
         match self {
-            Spec::Attack { .. } => 2,
+            Spec::Attack { .. } | Spec::Defend { .. } => 2,
             _ => 1,
         }
     }
@@ -131,6 +135,7 @@ pub const DEV: &str = "dev";
 pub const ROWS: &str = "rows";
 pub const PREFIX: &str = "prefix";
 pub const DEV_ACCURACY: &str = "dev-accuracy";
+pub const SNAPSHOT: &str = "snapshot";
 pub const MANIFOLD: &str = "manifold";
 pub const TRIGGER: &str = "trigger";
 pub const TEXTS: &str = "texts";

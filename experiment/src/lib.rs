@@ -12,6 +12,7 @@ macro_rules! note {
 }
 
 pub mod artifacts;
+pub mod behaviour;
 pub mod candidates;
 pub mod choice;
 pub mod data;

@@ -38,6 +38,9 @@ pub struct Training {
     pub eval_every: usize,
     pub dropout: bool,
     pub keep: Keep,
+    /// Steps after which the prefix is kept as well, ascending.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub snapshots: Vec<usize>,
     #[serde(flatten)]
     pub adversary: Option<Pgd>,
 }

@@ -20,6 +20,17 @@ pub struct Plan {
     pub nodes: Vec<Node>,
     pub cells: Vec<Cell>,
     pub trainings: Vec<PlannedTraining>,
+    #[serde(default)]
+    pub sources: Vec<Source>,
+}
+
+/// A file that the sweep read, for whoever wants to repeat it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Source {
+    /// `model`, `data`, `prefix` or `attack`.
+    pub kind: String,
+    pub name: String,
+    pub hash: Digest,
 }
 
 /// One shard of one job: the unit that is scheduled and reused.
@@ -93,6 +104,18 @@ pub struct Cell {
     pub selection: Option<usize>,
     /// The node that picks the defence's step size.
     pub step_choice: Option<usize>,
+    /// Its prefix's place among the plan's trainings, for each answer of `selection`.
+    #[serde(default)]
+    pub trainings: Vec<usize>,
+    /// The step at which its prefix was kept, if it is a snapshot.
+    #[serde(default)]
+    pub snapshot: Option<usize>,
+    /// The job that collected its defence's manifold.
+    #[serde(default)]
+    pub collection: Option<String>,
+    /// The job with the same rows and no defence.
+    #[serde(default)]
+    pub undefended: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

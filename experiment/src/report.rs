@@ -1,5 +1,6 @@
 //! What a finished job gives the database, beside its artifacts.
 
+use crate::behaviour::Explanation;
 use crate::candidates::Candidates;
 use crate::digest::Digest;
 use crate::rows::{Distance, Edit, Remark, Status};
@@ -13,6 +14,8 @@ pub struct Report {
     pub triggers: Vec<Trigger>,
     #[serde(default)]
     pub rewrites: Vec<Candidates>,
+    #[serde(default)]
+    pub explanations: Vec<Explanation>,
     /// For a job that chooses, the index of its answer among the node's `options`.
     pub choice: Option<usize>,
     pub notes: Vec<Note>,
@@ -35,6 +38,8 @@ pub struct Prediction {
     pub cut: bool,
     pub remark: Option<Remark>,
     pub distance: Option<Distance>,
+    /// Rows of one batch shared their test-time tuning.
+    pub batch: Option<usize>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -70,37 +70,44 @@ pub async fn candidates(selection: &Selection<'_>, part_of_job: &str) -> Result<
         _ if jobs.is_empty() => bail!("no `rewrite` attack has run in this sweep"),
         _ => bail!("name one of these jobs, or a part of its name: {}", jobs.join(", ")),
     };
-    let sql = format!(
-        "SELECT row, text, (SELECT json_group_array(value ->> 0) FROM json_each(candidates) WHERE value ->> 1 IS NULL) AS candidates
-         FROM _rewritten WHERE IN_SWEEP AND hex(job) = '{}' GROUP BY row",
-        job.bytes().map(|byte| format!("{byte:02X}")).join("")
-    );
+    let sql = "
+        SELECT row, text, (SELECT json_group_array(value ->> 0) FROM json_each(candidates) WHERE value ->> 1 IS NULL) AS candidates
+        FROM _rewritten WHERE IN_SWEEP AND job = ?3 GROUP BY row";
     let line = |Row { row, text, candidates }| {
         Ok(json!({ "id": row, "text": text, "candidates": serde_json::from_str::<Vec<String>>(&candidates)? })
             .to_string())
     };
-    selection.rows(&sql).await?.into_iter().map(line).collect()
+    selection.with(job).rows(sql).await?.into_iter().map(line).collect()
 }
 
 /// Up to `limit` successes of each attack, the same ones every time. Undefended, unless a defence is asked for.
 pub async fn successes(selection: &Selection<'_>, limit: usize) -> Result<Table> {
     let defence = if selection.filters.contains_key("defence") { "true" } else { "defence = 'none'" };
+    some_rows(
+        selection,
+        &format!("{defence} AND attack <> 'clean' AND status = 'success' AND predicted <> label"),
+        limit,
+    )
+    .await
+}
+
+/// From each cell, up to `limit` of the predictions that meet an SQL condition.
+pub async fn some_rows(selection: &Selection<'_>, condition: &str, limit: usize) -> Result<Table> {
     let sql = format!(
         "SELECT sweep, job, model, task, seed, prefix, attack, defence, variant, row, label, predicted, confidence,
             queries, clean_text, text, trigger_text, edits
          FROM (SELECT *, row_number() OVER (PARTITION BY sweep, job ORDER BY row * 2654435761 % 4294967296) AS place
-               FROM all_predictions WHERE SELECTED AND {defence} AND attack <> 'clean' AND status = 'success' AND predicted <> label)
+               FROM all_predictions WHERE SELECTED AND {condition})
          WHERE place <= {limit} ORDER BY sweep, job, row"
     );
     selection.table(&sql).await
 }
 
-/// Predictions with their edits highlighted. `table` has the columns of [`successes`].
+/// Predictions with their edits highlighted. `table` has the columns of [`some_rows`].
 pub fn examples(table: Table) -> Sheet {
     let mut sheet = Sheet::from(table);
     let column = |name: &str| sheet.columns.iter().position(|column| column == name).expect("the query has it");
     let [clean, attacked, trigger, confidence] = ["clean_text", "text", "trigger_text", "confidence"].map(column);
-    let hidden = ["job", "trigger_text", "edits"].map(column);
     for row in &mut sheet.rows {
         let (before, mut after) = differences(&row[clean].text(), &row[attacked].text());
         if !row[trigger].text().is_empty() {
@@ -108,10 +115,12 @@ pub fn examples(table: Table) -> Sheet {
         }
         (row[clean], row[attacked]) = (Entry::Marked(before), Entry::Marked(after));
         row[confidence] = row[confidence].text().parse().map(|p: f64| format!("{:.0}%", 100.0 * p)).ok().into();
-        hidden.iter().for_each(|&index| row[index] = "".into());
     }
     (sheet.columns[clean], sheet.columns[attacked]) = ("clean".into(), "attacked".into());
-    sheet.tidied("Successful attacks")
+    let is_unchanged = sheet.rows.iter().all(|row| row[clean] == row[attacked]);
+    sheet
+        .without_columns(&["job", "trigger_text", "edits", if is_unchanged { "attacked" } else { "" }])
+        .tidied("Successful attacks")
 }
 
 type Pieces = Vec<(String, bool)>;

@@ -6,6 +6,8 @@ use comfy_table::{CellAlignment, presets};
 use itertools::Itertools;
 use serde_json::{Map, Value};
 
+const TERMINAL_WIDTH: usize = 120;
+
 #[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
 pub enum Format {
     #[default]
@@ -35,7 +37,19 @@ pub fn render(sheet: &Sheet, format: Format) -> Result<String> {
 
 pub fn aligned(sheet: &Sheet) -> String {
     let mut drawn = comfy_table::Table::new();
-    drawn.load_style(presets::NOTHING).add_rows(lines(sheet, |text| harmless(text, &[]), ["[[", "]]"]));
+    let mut rows = lines(sheet, |text| harmless(text, &[]), ["[[", "]]"]).collect_vec();
+    // A grid that is too wide for a terminal sets each interval, and each attack's variant, on a second line.
+    let widths = (0..sheet.columns.len())
+        .map(|column| rows.iter().map(|row| row[column].chars().count() + 2).max().unwrap_or(0));
+    if widths.sum::<usize>() > TERMINAL_WIDTH {
+        for (row, entries) in sheet.rows.iter().enumerate() {
+            for column in entries.iter().positions(|entry| matches!(entry, Entry::Score { .. })) {
+                rows[row + 1][column] = rows[row + 1][column].replacen(" (", "\n(", 1).replace("; ", ";\n");
+                rows[0][column] = rows[0][column].replace(' ', "\n");
+            }
+        }
+    }
+    drawn.load_style(presets::NOTHING).add_rows(rows);
     for (index, column) in drawn.column_iter_mut().enumerate() {
         column.set_padding((0, 2));
         column.set_cell_alignment(if sheet.is_numeric(index) { CellAlignment::Right } else { CellAlignment::Left });
@@ -106,6 +120,7 @@ fn latex(sheet: &Sheet) -> String {
         '>' => "\\textgreater{}".into(),
         '|' => "\\textbar{}".into(),
         '"' => "\\texttt{\"}".into(),
+        '→' => "$\\to$".into(),
         '±' => "$\\pm$".into(),
         // After the row before, these would be read as arguments of its `\\`.
         '[' | '*' => format!("{{{c}}}"),
@@ -113,7 +128,7 @@ fn latex(sheet: &Sheet) -> String {
         _ if c.is_ascii() || "…†‡–—‘’“”".contains(c) || (('À'..='ÿ').contains(&c) && !"ÐðÞþ".contains(c)) => {
             c.into()
         }
-        _ => format!("[U+{:04X}]", u32::from(c)).replace('[', "{[}"),
+        _ => format!("{{[}}U+{:04X}]", u32::from(c)),
     };
     let escape = |text: &str| harmless(text, &[]).chars().map(escape).collect();
     let mut lines = lines(sheet, escape, ["\\textbf{", "}"]).map(|line| line.join(" & ") + " \\\\");

@@ -1,5 +1,6 @@
 //! Which of a lab's results the user has asked for.
 
+use crate::grid::Grid;
 use anyhow::{Result, bail};
 use itertools::Itertools;
 use prefixlab_coordinator::{reader::Place, store::Table};
@@ -19,17 +20,31 @@ pub struct Selection<'a> {
     pub sweep: String,
     /// For some of [`AXES`], the values to keep.
     pub filters: BTreeMap<&'static str, Vec<String>>,
+    /// What `?3` stands for in a query.
+    pub parameter: String,
 }
 
 impl<'a> Selection<'a> {
     pub fn of(place: &'a Place, sweep: &str) -> Selection<'a> {
-        Selection { place, sweep: sweep.into(), filters: BTreeMap::new() }
+        Selection { place, sweep: sweep.into(), filters: BTreeMap::new(), parameter: String::new() }
+    }
+
+    pub fn with(&self, parameter: &str) -> Selection<'a> {
+        Selection { parameter: parameter.into(), ..self.clone() }
+    }
+
+    /// The same, for one grid's model and task.
+    pub fn of_grid(&self, grid: &Grid) -> Selection<'a> {
+        let mut narrower = self.clone();
+        narrower.filters.extend([("model", vec![grid.model.clone()]), ("task", vec![grid.task.clone()])]);
+        narrower
     }
 
     /// Refuses a name that matches nothing, which would otherwise give an empty table without a word.
     pub async fn checked(self) -> Result<Selection<'a>> {
         if !self.sweep.is_empty() && self.table("SELECT 1 FROM sweeps WHERE IN_SWEEP").await?.rows.is_empty() {
-            let known = self.column("SELECT sweep || '@' || revision FROM sweeps").await?;
+            let known =
+                self.column("SELECT sweep || '@' || revision FROM sweeps WHERE sweep NOT GLOB 'explain:*@*'").await?;
             bail!("the lab has no sweep `{}`; it has {}", self.sweep, known.join(", "));
         }
         for (axis, wanted) in &self.filters {
@@ -56,7 +71,7 @@ impl<'a> Selection<'a> {
             self.filters.keys().map(|axis| format!("'' || {axis} IN (SELECT value FROM json_each(?2, '$.{axis}'))"));
         let selected = [in_sweep.to_string()].into_iter().chain(filters).join(" AND ");
         let sql = sql.replace(IN_SWEEP, in_sweep).replace(SELECTED, &selected);
-        self.place.query(&sql, &[&self.sweep, &serde_json::to_string(&self.filters)?]).await
+        self.place.query(&sql, &[&self.sweep, &serde_json::to_string(&self.filters)?, &self.parameter]).await
     }
 
     /// The rows as a type whose fields are the columns.

@@ -19,7 +19,7 @@ pub fn hello(name: &str) -> Hello {
         memory_bytes: 8 << 30,
         threads: 1,
         precision: "bf16".into(),
-        allows_commands: false,
+        ..Offer::default()
     };
     Hello { protocol: PROTOCOL, name: name.into(), offer: Some(offer), ..Hello::default() }
 }

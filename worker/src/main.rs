@@ -62,6 +62,7 @@ fn serve(arguments: Arguments) -> Result<()> {
         threads: threads as u32,
         precision: device.precision.to_string(),
         allows_commands: allow_commands,
+        software: format!("prefixlab {}, libtorch {}", env!("CARGO_PKG_VERSION"), prefixlab_engine::libtorch_version()),
     };
     let hello = Hello {
         protocol: PROTOCOL,

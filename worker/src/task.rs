@@ -2,6 +2,7 @@
 
 use crate::link::{Event, Events};
 use anyhow::{Result, bail};
+use prefixlab_experiment::report::Look;
 use prefixlab_proto::{Assignment, LogLine, from_worker::Message};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
@@ -84,10 +85,21 @@ impl Task {
         self.logger()(text);
     }
 
+    /// A line of the log that also moves the live curves.
+    pub fn log_look(&self, text: String, member: usize, look: &Look, steps_per_epoch: usize) {
+        let mut look = serde_json::json!(look);
+        (look["member"], look["steps_per_epoch"]) = (member.into(), steps_per_epoch.into());
+        self.tell(Event::Send(Message::Log(LogLine {
+            attempt: self.assignment.attempt,
+            text,
+            look: Some(look.to_string()),
+        })));
+    }
+
     /// For another thread.
     pub fn logger(&self) -> impl Fn(String) + Send + 'static {
         let (events, attempt) = (self.events.clone(), self.assignment.attempt);
-        move |text| drop(events.send(Event::Send(Message::Log(LogLine { attempt, text }))))
+        move |text| drop(events.send(Event::Send(Message::Log(LogLine { attempt, text, look: None }))))
     }
 
     pub fn tell(&self, event: Event) {

@@ -17,6 +17,7 @@ use tonic::{Request, Response, Status, Streaming};
 pub struct Service {
     pub lab: Lab,
     pub handle: Handle,
+    pub copying: Arc<tokio::sync::Mutex<()>>,
 }
 
 type Answer<T> = Result<Response<T>, Status>;
@@ -101,10 +102,18 @@ impl Service {
     }
 
     async fn table(&self, sql: Sql) -> Result<Table, Status> {
+        let mut copy = None;
         if self.lab.is_on_network() {
-            return self.handle.ask(|reply| Command::Query { sql, reply }).await;
+            if let Some(table) = self.handle.ask(|reply| Command::Query { sql: sql.clone(), reply }).await? {
+                return Ok(table);
+            }
+            let folder = copy.insert(tempfile::tempdir()?);
+            let to = Lab { folder: folder.path().into() }.database();
+            let _one_at_a_time = self.copying.lock().await;
+            while !self.handle.ask(|reply| Command::Copy { to: to.clone(), reply }).await? {}
         }
-        let table = async { Store::open_to_read(&self.lab).await?.query(&sql, Some(store::REMOTE_QUERY_LIMIT)).await };
+        let lab = copy.as_ref().map_or(self.lab.clone(), |folder| Lab { folder: folder.path().into() });
+        let table = async { Store::open_to_read(&lab).await?.query(&sql, Some(store::REMOTE_QUERY_LIMIT)).await };
         table.await.map_err(|error| Status::invalid_argument(format!("{error:#}")))
     }
 }

@@ -41,7 +41,7 @@ impl Service {
                 Some(Message::Heartbeat(beat)) => {
                     self.pass_on(name, line, Event::Heard { worker, attempt: beat.attempt, progress: beat.progress });
                 }
-                Some(Message::Log(log)) => self.handle.tell(Command::Log { attempt: log.attempt, text: log.text }),
+                Some(Message::Log(log)) => self.handle.tell(Command::Log(log)),
                 Some(Message::Checkpoint(saved)) => {
                     let checkpoint = digest(&saved.digest)?;
                     if self.lab.artifacts().contains(checkpoint) {

@@ -1,5 +1,7 @@
 //! The lab's SQLite database.
 
+mod bundle;
+mod copy;
 mod past;
 mod query;
 mod write;
@@ -13,7 +15,7 @@ use sqlx::{ConnectOptions, Connection, SqliteConnection};
 use std::{path::PathBuf, time::Duration};
 
 pub use past::read_plan;
-pub use query::{REMOTE_QUERY_LIMIT, SHARED_QUERY_LIMIT, Table};
+pub use query::{REMOTE_QUERY_LIMIT, SHARED_QUERY_LIMIT, Table, TooSlow};
 pub use write::Write;
 
 static MIGRATIONS: Migrator = sqlx::migrate!("../migrations");
@@ -30,6 +32,8 @@ pub struct Revision {
 }
 
 pub struct Store {
+    /// It must end before the connection does.
+    copy: Option<copy::Copy>,
     connection: SqliteConnection,
     path: PathBuf,
 }
@@ -78,6 +82,7 @@ impl Store {
     }
 
     pub async fn close(self) {
+        drop(self.copy);
         let _ = self.connection.close().await;
     }
 
@@ -85,7 +90,7 @@ impl Store {
         let path = lab.database();
         let connection =
             options.connect().await.map_err(plain).with_context(|| format!("cannot open {}", path.display()))?;
-        Ok(Store { connection, path })
+        Ok(Store { copy: None, connection, path })
     }
 
     /// Refuses a database that is damaged, is not a lab's, or comes from a later prefixlab.

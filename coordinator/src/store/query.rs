@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use tokio_stream::StreamExt;
 
 /// On the writer's own connection, a query holds up the whole lab.
-pub const SHARED_QUERY_LIMIT: Duration = Duration::from_secs(10);
+pub const SHARED_QUERY_LIMIT: Duration = Duration::from_millis(200);
 pub const REMOTE_QUERY_LIMIT: Duration = Duration::from_secs(300);
 const MAX_VALUES: usize = 20_000_000;
 
@@ -23,18 +23,19 @@ pub struct Table {
     pub rows: Vec<Vec<Value>>,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("the query passed its limit of {0:?}; narrow it, or run it on the lab folder when the coordinator has stopped")]
+pub struct TooSlow(Duration);
+
 impl Store {
     pub async fn query(&mut self, sql: &Sql, limit: Option<Duration>) -> Result<Table> {
         let started = Instant::now();
         let is_in_time = move || limit.is_none_or(|limit| started.elapsed() < limit);
         self.guard(Some(is_in_time)).await?;
-        let table = self.read_table(sql).await;
+        let table = self.read_table(sql, is_in_time).await;
         self.guard(None::<fn() -> bool>).await?;
         match table {
-            Err(_) if !is_in_time() => bail!(
-                "the query passed its limit of {:?}; narrow it, or run it when the coordinator has stopped",
-                limit.unwrap_or_default()
-            ),
+            Err(_) if !is_in_time() => Err(TooSlow(limit.unwrap_or_default()).into()),
             Err(error) if error.to_string().contains("authoriz") => {
                 bail!("a query may only read; start it with SELECT or WITH")
             }
@@ -42,12 +43,13 @@ impl Store {
         }
     }
 
-    async fn read_table(&mut self, sql: &Sql) -> Result<Table> {
+    async fn read_table(&mut self, sql: &Sql, is_in_time: impl Fn() -> bool) -> Result<Table> {
         let statement = self.connection.prepare(AssertSqlSafe(sql.text.clone()).into_sql_str()).await.map_err(plain)?;
         let columns: Vec<String> = statement.columns().iter().map(|column| column.name().into()).collect();
         let query = sql.parameters.iter().fold(statement.query(), |query, parameter| query.bind(parameter));
         let (mut stream, mut rows) = (query.fetch(&mut self.connection), Vec::new());
         while let Some(row) = stream.try_next().await.map_err(plain)? {
+            ensure!(is_in_time(), "interrupted");
             ensure!(row.columns().iter().map(Column::name).eq(&columns), "give one statement at a time");
             ensure!(
                 rows.len() * columns.len() < MAX_VALUES,

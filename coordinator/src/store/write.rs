@@ -6,9 +6,11 @@
 use super::{Revision, Store, plain};
 use crate::scheduler::{AttemptId, Change, Start};
 use anyhow::{Context, Result};
+use itertools::Itertools;
 use prefixlab_experiment::plan::Plan;
 use prefixlab_experiment::report::Report;
 use prefixlab_experiment::{digest::Digest, stats::wilson};
+use prefixlab_proto::LogLine;
 use serde_json::{Value, json};
 use sqlx::SqliteConnection;
 use std::{collections::BTreeMap, sync::Arc};
@@ -20,10 +22,7 @@ pub enum Write {
         revision: Revision,
         new_plan: Option<Arc<Plan>>,
     },
-    Log {
-        attempt: AttemptId,
-        text: String,
-    },
+    Log(LogLine),
 }
 
 /// Defines the statements, in the order in which they run. In each, `value ->> n` is a row's `n`th field.
@@ -47,13 +46,15 @@ statements! {
         FROM json_each(?1) WHERE true ON CONFLICT (id) DO UPDATE SET source = excluded.source, priority = excluded.priority",
     Reopen => "UPDATE nodes SET cancelled = 0 WHERE cancelled AND revision IN (SELECT value ->> 0 FROM json_each(?1))",
     AddUpload => "INSERT OR IGNORE INTO uploads SELECT value ->> 0, value ->> 1 FROM json_each(?1)",
+    AddSource => "INSERT INTO sources SELECT value ->> 0, value ->> 1, value ->> 2, value ->> 3 FROM json_each(?1)",
     AddNode => "INSERT INTO nodes (revision, node, job, shard, kind, cost)
         SELECT value ->> 0, value ->> 1, value ->> 2, value ->> 3, value ->> 4, value ->> 5 FROM json_each(?1)",
     AddOption => "INSERT INTO options SELECT value ->> 0, value ->> 1, value ->> 2, value ->> 3, value -> 4 FROM json_each(?1)",
     AddCell => "INSERT INTO cells (revision, job, role, model, task, seed, prefix, attack, defence, variant, settings,
-            threat, transferred, reference, selection, step_choice)
+            threat, transferred, reference, selection, step_choice, trainings, snapshot, collection, undefended)
         SELECT value ->> 0, value ->> 1, value ->> 2, value ->> 3, value ->> 4, value ->> 5, value ->> 6, value ->> 7,
-            value ->> 8, value ->> 9, value -> 10, value ->> 11, value ->> 12, value ->> 13, value ->> 14, value ->> 15
+            value ->> 8, value ->> 9, value -> 10, value ->> 11, value ->> 12, value ->> 13, value ->> 14, value ->> 15,
+            value -> 16, value ->> 17, value ->> 18, value ->> 19
         FROM json_each(?1)",
     AddTraining => "INSERT INTO planned_trainings
         SELECT value ->> 0, value ->> 1, value ->> 2, value ->> 3, value ->> 4, value ->> 5, value ->> 6, value ->> 7,
@@ -64,9 +65,9 @@ statements! {
         FROM json_each(?1) e WHERE (revision, node) = (e.value ->> 0, e.value ->> 1)",
     Cancel => "UPDATE nodes SET cancelled = 1 FROM json_each(?1) WHERE (revision, node) = (value ->> 0, value ->> 1)",
     Start => "INSERT INTO attempts (id, work, revision, node, number, worker, device, threads, precision, queued_seconds,
-            state, started_at)
+            software, state, started_at)
         SELECT value ->> 0, (SELECT id FROM work WHERE key = value ->> 1), value ->> 2, value ->> 3, value ->> 4, value ->> 5,
-            value ->> 6, value ->> 7, value ->> 8, value ->> 9, 'running', strftime('%Y-%m-%dT%H:%M:%fZ')
+            value ->> 6, value ->> 7, value ->> 8, value ->> 9, value ->> 10, 'running', strftime('%Y-%m-%dT%H:%M:%fZ')
         FROM json_each(?1)",
     Checkpoint => "UPDATE work SET checkpoint = e.value ->> 1 FROM json_each(?1) e WHERE work.key = e.value ->> 0",
     MarkCheckpointed => "UPDATE attempts SET checkpointed = 1 WHERE id IN (SELECT value ->> 0 FROM json_each(?1))",
@@ -82,11 +83,17 @@ statements! {
     ClearVerdicts => "DELETE FROM verdicts WHERE work IN (SELECT work FROM json_each(?1) e, attempts a WHERE a.id = e.value ->> 0)",
     ClearTriggers => "DELETE FROM class_triggers
         WHERE work IN (SELECT work FROM json_each(?1) e, attempts a WHERE a.id = e.value ->> 0)",
+    ClearClasses => "DELETE FROM class_counts WHERE work IN (SELECT work FROM json_each(?1) e, attempts a WHERE a.id = e.value ->> 0)",
     AddVerdict => "INSERT INTO verdicts
         SELECT (SELECT work FROM attempts WHERE id = value ->> 0), value ->> 1, value ->> 2, value ->> 3, value ->> 4,
             value ->> 5, value ->> 6, value ->> 7, value ->> 8, value ->> 9, value -> 10, value ->> 11,
-            value ->> 12, value ->> '$[13].words_changed', value ->> '$[13].edit_distance', value ->> '$[13].characters_changed'
+            value ->> 12, value ->> '$[13].words_changed', value ->> '$[13].edit_distance', value ->> '$[13].characters_changed',
+            value ->> 14
         FROM json_each(?1)",
+    AddClass => "INSERT OR REPLACE INTO class_counts
+        SELECT (SELECT work FROM attempts WHERE id = value ->> 0), value ->> 1, value ->> 2, value ->> 3, value ->> 4 FROM json_each(?1)",
+    AddExplanation => "INSERT OR REPLACE INTO explained
+        SELECT (SELECT work FROM attempts WHERE id = value ->> 0), value ->> 1, value -> 2 FROM json_each(?1)",
     AddRewrites => "INSERT OR REPLACE INTO rewritten
         SELECT (SELECT work FROM attempts WHERE id = value ->> 0), value ->> 1, value ->> 2, value -> 3 FROM json_each(?1)",
     AddTrigger => "INSERT INTO class_triggers
@@ -95,9 +102,14 @@ statements! {
         SELECT (SELECT work FROM attempts WHERE id = value ->> 0), value ->> 1, value ->> 2, value ->> 3, value ->> 4,
             value ->> 5, value ->> 6, value ->> 7, value ->> 8, value -> 9, value ->> 10
         FROM json_each(?1)",
-    AddMessage => "INSERT INTO messages (attempt, warning, text) SELECT value ->> 0, value ->> 1, value ->> 2 FROM json_each(?1)",
+    AddMessage => "INSERT INTO messages (attempt, warning, text, look)
+        SELECT value ->> 0, value ->> 1, value ->> 2, value ->> 3 FROM json_each(?1)",
     Tally => "UPDATE cells SET rows = e.value ->> 1, correct = e.value ->> 2, ci_low = e.value ->> 3, ci_high = e.value ->> 4,
-            seconds = e.value ->> 5
+            seconds = e.value ->> 5,
+            (macro_f1, majority) = (
+                SELECT avg(2.0 * correct / (rows + predicted)), 1.0 * max(rows) / sum(rows) FROM (
+                    SELECT sum(k.rows) AS rows, sum(k.correct) AS correct, sum(k.predicted) AS predicted FROM _class_counts k
+                    WHERE k.revision = cells.revision AND k.job = cells.job GROUP BY k.label))
         FROM json_each(?1) e WHERE cells.id = e.value ->> 0",
 }
 
@@ -172,7 +184,7 @@ impl Batch {
             let cells =
                 sqlx::query_as::<_, (i64, u64, u64, f64)>(FINISHED_CELLS).bind(json!(self.done_nodes).to_string());
             for (cell, rows, correct, seconds) in cells.fetch_all(&mut *database).await? {
-                let (low, high) = wilson(correct, rows);
+                let (low, high) = wilson(correct as f64, rows as f64);
                 self.push(Statement::Tally, json!([cell, rows, correct, low, high, seconds]));
             }
         }
@@ -189,7 +201,10 @@ impl Batch {
     fn add(&mut self, write: &Write) {
         match write {
             Write::Change(change) => self.add_change(change),
-            Write::Log { attempt, text } => self.push(Statement::AddMessage, json!([attempt, false, text])),
+            Write::Log(LogLine { attempt, text, look }) => {
+                let look = look.as_ref().and_then(|look| serde_json::from_str::<Value>(look).ok());
+                self.push(Statement::AddMessage, json!([attempt, false, text, look]));
+            }
             Write::Revision { revision: Revision { id, sweep, number, plan, source, priority }, new_plan } => {
                 self.push(Statement::Revise, json!([id, sweep, number, plan, source, priority]));
                 self.push(Statement::Reopen, json!([id]));
@@ -220,7 +235,8 @@ impl Batch {
                     offer.device,
                     offer.threads,
                     precision,
-                    queued.as_secs_f64()
+                    queued.as_secs_f64(),
+                    offer.software
                 ]);
                 self.push(Statement::Start, row);
             }
@@ -265,6 +281,7 @@ impl Batch {
                 self.push(Statement::AddOption, json!([id, index, choice, option.variant, option.settings]));
             }
         }
+        plan.sources.iter().for_each(|it| self.push(Statement::AddSource, json!([id, it.kind, it.name, it.hash])));
         for cell in &plan.cells {
             let (origin, labels) = (&cell.origin, &cell.labels);
             let row = json!([
@@ -284,6 +301,10 @@ impl Batch {
                 cell.reference,
                 cell.selection,
                 cell.step_choice,
+                cell.trainings,
+                cell.snapshot,
+                cell.collection,
+                cell.undefended,
             ]);
             self.push(Statement::AddCell, row);
         }
@@ -311,6 +332,7 @@ impl Batch {
         if !report.predictions.is_empty() {
             self.push(Statement::ClearVerdicts, json!([attempt]));
             self.push(Statement::ClearTriggers, json!([attempt]));
+            self.push(Statement::ClearClasses, json!([attempt]));
         }
         for it in &report.predictions {
             let row = json!([
@@ -328,8 +350,20 @@ impl Batch {
                 it.cut,
                 it.remark,
                 it.distance,
+                it.batch,
             ]);
             self.push(Statement::AddVerdict, row);
+        }
+        let rows = || report.predictions.iter();
+        let (gold, predicted) = (rows().counts_by(|it| &it.label), rows().counts_by(|it| &it.predicted));
+        let correct = rows().filter(|it| it.label == it.predicted).counts_by(|it| &it.label);
+        for label in gold.keys().chain(predicted.keys()).unique() {
+            let [gold, correct, predicted] =
+                [&gold, &correct, &predicted].map(|counts| counts.get(label).unwrap_or(&0));
+            self.push(Statement::AddClass, json!([attempt, label, gold, correct, predicted]));
+        }
+        for (place, explanation) in report.explanations.iter().enumerate() {
+            self.push(Statement::AddExplanation, json!([attempt, place, explanation]));
         }
         for it in &report.rewrites {
             self.push(Statement::AddRewrites, json!([attempt, it.row, it.text, it.candidates]));

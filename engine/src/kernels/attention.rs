@@ -9,7 +9,11 @@ pub struct Attention<'a> {
     pub asking: Queries,
     pub heads: usize,
     pub dropout: Option<WeightDropout>,
+    pub tap: Option<&'a Tap<'a>>,
 }
+
+/// Is shown the weights, `[sequences, heads, queries, keys]`, and gives those to use.
+pub type Tap<'a> = dyn Fn(Tensor) -> Tensor + 'a;
 
 /// The factor on the weight that a query gives to a key is `table[starts[query] + head * stride + key]`.
 pub struct WeightDropout {
@@ -23,8 +27,8 @@ impl Attention<'_> {
     /// contexts' rows.
     pub fn apply(self, kernels: Kernels, queries: &Tensor, keys_values: &Tensor, contexts: &Tensor) -> Tensor {
         match kernels {
-            Kernels::Plain => plain_attention::attend(&self, queries, keys_values, contexts),
-            Kernels::Cpu => cpu_attention::attend(self, queries, keys_values, contexts),
+            Kernels::Cpu if self.tap.is_none() => cpu_attention::attend(self, queries, keys_values, contexts),
+            _ => plain_attention::attend(&self, queries, keys_values, contexts),
         }
     }
 }

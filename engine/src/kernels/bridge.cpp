@@ -6,6 +6,7 @@
 #include <ATen/ops/_fused_adam.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/utils.h>
+#include <torch/headeronly/version.h>
 
 using at::Tensor;
 using torch::autograd::variable_list;
@@ -79,6 +80,8 @@ const char* pl_set_backward(const Tensor* const* outputs, size_t output_count, c
     for (size_t i = 0; i < output_count; ++i) torch::autograd::set_history(*outputs[i], node);
   });
 }
+
+const char* pl_version() { return TORCH_VERSION; }
 
 bool pl_grad_enabled() { return at::GradMode::is_enabled(); }
 

@@ -25,6 +25,7 @@ unsafe extern "C" {
         backward: unsafe extern "C" fn(*mut c_void, *const Owned, *mut Owned) -> bool,
         release: unsafe extern "C" fn(*mut c_void),
     ) -> Failure;
+    safe fn pl_version() -> *const c_char;
     safe fn pl_grad_enabled() -> bool;
     fn pl_parallel_for(
         count: i64,
@@ -150,4 +151,10 @@ pub fn gpu_peak_bytes(index: usize, reset: bool) -> u64 {
     // SAFETY: the pointer is to a live local.
     check(unsafe { pl_gpu_peak_bytes(index as c_int, reset, &mut bytes) });
     bytes as u64
+}
+
+/// Of the libtorch that the engine was built against.
+pub fn libtorch_version() -> String {
+    // SAFETY: it is a string literal.
+    unsafe { CStr::from_ptr(pl_version()) }.to_string_lossy().into()
 }

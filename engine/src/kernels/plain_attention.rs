@@ -58,6 +58,9 @@ pub fn attend(attention: &Attention, queries: &Tensor, keys_values: &Tensor, con
     let (keys, values) = (by_head(&memory[0]), by_head(&memory[1]));
     let mut weights = weights(&by_head(&pick(&queries.to_kind(Kind::Float), &padded.queries)), &keys, &padded.hidden);
 
+    if let Some(tap) = attention.tap {
+        weights = tap(weights);
+    }
     if let Some(dropout) = &attention.dropout {
         let numbers = |count: i64| Tensor::arange(count, (Kind::Int64, weights.device()));
         let starts = pick(&dropout.starts, &padded.queries).unsqueeze(1).unsqueeze(-1);

@@ -35,6 +35,7 @@ impl Trainer<'_> {
                 .iter()
                 .flat_map(|tensor| tensor.state())
                 .chain([&learner.recent_loss, &learner.kept])
+                .chain(&learner.snapshots)
         }
         self.learners.iter().flat_map(tensors).enumerate().map(|(index, tensor)| (format!("state.{index}"), tensor))
     }

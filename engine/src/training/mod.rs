@@ -40,6 +40,8 @@ struct Learner<'a> {
     /// The sum of the losses since the last look. It stays on the device, which no step then waits for.
     recent_loss: Tensor,
     kept: Tensor,
+    /// One for each of the training's `snapshots`. Those still to come hold the first prefix.
+    snapshots: Vec<Tensor>,
     history: History,
 }
 
@@ -72,7 +74,8 @@ impl<'a> Trainer<'a> {
             let trainable = Trainable::new(model, training, *seed);
             let recent_loss = Tensor::zeros([], (Kind::Float, model.runtime.device));
             let kept = trainable.prefix();
-            Learner { trainee, trainable, order: None, recent_loss, kept, history: History::default() }
+            let snapshots = training.snapshots.iter().map(|_| trainable.prefix()).collect();
+            Learner { trainee, trainable, order: None, recent_loss, kept, snapshots, history: History::default() }
         });
         Trainer { classifier, learners: learners.collect() }
     }
@@ -116,6 +119,14 @@ impl<'a> Trainer<'a> {
     pub fn position(&self) -> (usize, f64) {
         let furthest = self.learners.iter().map(|learner| &learner.history).max_by_key(|history| history.steps);
         furthest.map_or((0, 0.0), |history| (history.steps, history.seconds))
+    }
+
+    /// A trainee's prefix after each step that its training names.
+    pub fn snapshots(&self, trainee: usize) -> impl Iterator<Item = (usize, Prefix)> {
+        let (training, snapshots) = (self.learners[trainee].training(), &self.learners[trainee].snapshots);
+        let prefixes =
+            snapshots.iter().map(|kept| Prefix { keys_values: kept.shallow_clone(), answer: training.answer });
+        training.snapshots.iter().copied().zip(prefixes)
     }
 
     /// The prefix that each trainee keeps, and how its training went.
@@ -168,6 +179,9 @@ fn step(classifier: &Classifier, learners: &mut [&mut Learner], go_on: &dyn Fn()
         let own = gradient.narrow(0, context.start as i64, context.len() as i64);
         learner.trainable.step(&own, training.clip, step);
         learner.recent_loss += losses.get(index as i64);
+        if let Ok(place) = training.snapshots.binary_search(&learner.history.steps) {
+            learner.snapshots[place] = learner.trainable.prefix();
+        }
     }
     Ok(())
 }

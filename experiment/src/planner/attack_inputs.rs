@@ -43,6 +43,10 @@ impl Inputs<'_> {
             Method::Command(it) => {
                 let (program, files) =
                     Program::gather(&it.command, &it.files, it.timeout, &self.setting.sweep.locate(""))?;
+                program
+                    .files
+                    .iter()
+                    .try_for_each(|file| graph.read_from("attack", &self.setting.sweep.locate("").join(&file.path)))?;
                 let files = files.into_iter().map(|bytes| graph.upload(bytes)).collect();
                 (search(Search::Command { seed, program }), in_turn(job::FILE, files))
             }
@@ -67,12 +71,14 @@ impl Inputs<'_> {
 
     fn vectors(&self, graph: &mut Graph, path: &str) -> Result<Vec<(String, Input)>> {
         let path = self.setting.locate(path, &self.victim.origin);
+        graph.read_from("attack", &path)?;
         let upload = |graph: &mut Graph| Ok(vec![vec![(job::VECTORS.into(), graph.upload(vectors::read(&path)?))]]);
         Ok(graph.once(format!("vectors {path:?}"), upload)?.concat())
     }
 
     fn texts(&self, graph: &mut Graph, path: &Path, rows: &Rows) -> Result<Made> {
         let attacked = self.read_texts(path, rows.split)?;
+        graph.read_from("attack", path)?;
         let texts = |shard: &Vec<&Example>| shard.iter().map(|it| &attacked[it.row as usize - 1].text).collect_vec();
         Ok(rows.shards.iter().map(|shard| vec![(job::TEXTS.into(), graph.upload_json(&texts(shard)))]).collect())
     }
@@ -88,6 +94,7 @@ impl Inputs<'_> {
             let read = |path| candidates::read(path, &rows.split.examples, rows.split.rows_in_file);
             let given = path.as_deref().map(read).transpose()?;
             if let (Some(path), Some(given)) = (&path, &given) {
+                graph.read_from("attack", path)?;
                 let missing = rows.shards.iter().flatten().filter(|it| !given.contains_key(&it.row)).count();
                 let warning = format!(
                     "{} has no line for {missing} of {} rows, so the attack fails on those",

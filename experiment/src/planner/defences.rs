@@ -6,7 +6,7 @@ use super::graph::{Graph, Job, Shard};
 use super::setting::{Setting, Victim, job_name, method_settings, role_name};
 use crate::job::{self, Spec};
 use crate::methods::{Collection, StepSearch};
-use crate::plan::{Cell, Input, Labels, Role};
+use crate::plan::{Cell, Labels, Role};
 use crate::sweep::defence::{Defence, StepSize};
 use crate::sweep::{CLEAN, Table, Variant};
 use anyhow::{Context, Result, ensure};
@@ -22,7 +22,7 @@ struct Defender<'a> {
     victim: &'a Victim<'a>,
     table: &'a Table<Defence>,
     variant: &'a Variant<Defence>,
-    manifold: Input,
+    manifold: Job,
 }
 
 #[derive(Clone, Copy)]
@@ -49,8 +49,8 @@ fn manifold(
     setting: &Setting,
     victim: &Victim,
     collection: Collection,
-    planned: &mut Vec<(Collection, Input)>,
-) -> Result<Input> {
+    planned: &mut Vec<(Collection, Job)>,
+) -> Result<Job> {
     if let Some((_, manifold)) = planned.iter().find(|(other, _)| *other == collection) {
         return Ok(manifold.clone());
     }
@@ -66,8 +66,8 @@ fn manifold(
             .with(job::PREFIX, victim.prefix.clone())
             .with(job::TRAIN, train.whole.clone());
     let job = graph.add(job_name("collect", &victim.origin, &[], &victim.labels.variant), Some(model), vec![shard])?;
-    planned.push((collection, job.output(job::MANIFOLD)));
-    Ok(job.output(job::MANIFOLD))
+    planned.push((collection, job.clone()));
+    Ok(job)
 }
 
 impl Defender<'_> {
@@ -149,7 +149,14 @@ impl Defender<'_> {
             Step::ChosenBy(job) => step_choice = Some(job.nodes.start),
         }
         let labels = undefended.labels.and("defence", &self.variant.label, &method_settings("robust-prefix", parts));
-        Cell { defence: self.table.name.clone(), labels, step_choice, ..undefended.clone() }
+        Cell {
+            defence: self.table.name.clone(),
+            labels,
+            step_choice,
+            collection: Some(self.manifold.name.clone()),
+            undefended: Some(undefended.job.clone()),
+            ..undefended.clone()
+        }
     }
 
     fn shards(&self, rows: &Undefended, step: Step) -> Result<Vec<Shard>> {
@@ -172,7 +179,7 @@ impl Defender<'_> {
                 cost / shards as f64,
             )
             .with(job::PREFIX, self.victim.prefix.clone())
-            .with(job::MANIFOLD, self.manifold.clone())
+            .with(job::MANIFOLD, self.manifold.output(job::MANIFOLD))
             .with_all(rows.job.scored_as(Vec::new()))
             .with_all(chosen.clone())
         };

@@ -3,12 +3,13 @@
 use super::{ModelFacts, Planned};
 use crate::digest::Digest;
 use crate::job::{self, Spec};
-use crate::plan::{Cell, Input, Needs, Node, Plan, Role, json};
+use crate::plan::{Cell, Input, Needs, Node, Plan, Role, Source, json};
 use crate::sweep::Sweep;
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use serde::Serialize;
 use std::collections::{BTreeMap, HashMap};
+use std::path::{Path, PathBuf};
 
 const MAX_NODES: usize = 1_000_000;
 
@@ -21,6 +22,8 @@ pub struct Graph {
     replays: HashMap<Digest, Vec<(usize, String)>>,
     made_once: HashMap<String, Made>,
     pub warnings: Vec<String>,
+    /// The sweep file's.
+    folder: PathBuf,
 }
 
 /// Inputs that do not depend on the prefix, by shard.
@@ -76,7 +79,7 @@ impl Job {
 impl Graph {
     pub fn new(sweep: &Sweep) -> Graph {
         let plan = Plan { sweep: sweep.name.clone(), precision: sweep.precision, ..Plan::default() };
-        Graph { plan, ..Graph::default() }
+        Graph { plan, folder: sweep.locate(""), ..Graph::default() }
     }
 
     /// What `make` gave the first time that `name` was asked for.
@@ -86,6 +89,16 @@ impl Graph {
             self.made_once.insert(name.clone(), made);
         }
         Ok(self.made_once[&name].clone())
+    }
+
+    /// Puts a file on record, under its name in the sweep.
+    pub fn read_from(&mut self, kind: &str, path: &Path) -> Result<()> {
+        let name = path.strip_prefix(&self.folder).unwrap_or(path).display().to_string();
+        if !self.plan.sources.iter().any(|source| source.name == name) {
+            let hash = Digest::of_file(path).with_context(|| format!("cannot read {}", path.display()))?;
+            self.plan.sources.push(Source { kind: kind.into(), name, hash });
+        }
+        Ok(())
     }
 
     pub fn upload(&mut self, bytes: Vec<u8>) -> Input {
@@ -144,6 +157,7 @@ impl Graph {
                 self.plan.cells[cell].labels.settings["attack"]["transferred"] = true.into();
             }
         }
+        self.plan.sources = self.plan.sources.into_iter().unique().collect();
         let needed = self.plan.artifacts();
         self.uploads.retain(|digest, _| needed.contains(digest));
         Planned { plan: self.plan, uploads: self.uploads, warnings: self.warnings.into_iter().unique().collect() }

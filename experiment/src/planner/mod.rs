@@ -10,6 +10,7 @@ mod attack_inputs;
 mod attacks;
 mod cost;
 mod defences;
+pub mod explain;
 mod graph;
 mod prefixes;
 mod rows;
@@ -17,7 +18,7 @@ mod setting;
 
 use crate::digest::Digest;
 use crate::methods::{Answer, Task};
-use crate::plan::Plan;
+use crate::plan::{Plan, Source};
 use crate::sweep::Sweep;
 use anyhow::{Context, Result, ensure};
 use graph::Graph;
@@ -85,11 +86,16 @@ pub fn plan<'m>(
         }
     }
     for (model, data) in iproduct!(open_models()?, &tasks) {
-        let setting = Setting { sweep, model, data };
+        let (setting, first_cell) = (Setting { sweep, model, data }, graph.plan.cells.len());
         for victim in prefixes::plan(&mut graph, &setting, timing)? {
             let mut attacks = attacks::Attacks::plan(&mut graph, &setting, &victim)?;
             defences::plan(&mut graph, &setting, &victim, &mut attacks)?;
         }
+        explain::add_examples(&mut graph.plan, first_cell, sweep.explain)?;
+        let ModelFacts { name, config, tokenizer, weights, .. } = model.facts();
+        let files = [("configuration", config), ("tokenizer", tokenizer), ("weights", weights)];
+        let files = files.map(|(part, &hash)| Source { kind: "model".into(), name: format!("{name}, {part}"), hash });
+        graph.plan.sources.extend(files);
     }
     graph.warnings.extend(tasks.iter().flat_map(|data| data.leaks().chain(data.blanks())));
     let planned = graph.finish();

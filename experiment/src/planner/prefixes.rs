@@ -5,9 +5,9 @@ use super::setting::{Setting, Victim, job_name, method_settings};
 use super::{Timing, cost};
 use crate::job::{self, Member, Spec, numbered};
 use crate::methods::{Keep, Training};
-use crate::plan::{Labels, Origin, PlannedTraining};
+use crate::plan::{Input, Labels, Origin, PlannedTraining};
 use crate::sweep::prefix::{FileKeys, PrefixKeys, PrefixTable};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use itertools::{Itertools, iproduct};
 use serde_json::{Value, json};
 
@@ -64,6 +64,12 @@ fn plan_table<'a>(
             PrefixKeys::Trained(keys) => {
                 let training = keys.resolve(data.train()?.examples.len());
                 setting.model.check_task(&data.task, training.length)?;
+                let steps = training.steps(data.train()?.examples.len());
+                ensure!(
+                    training.snapshots.iter().all(|&step| step <= steps),
+                    "`snapshots` names a step past the last, which is {steps} on `{}`; remove it, or train longer",
+                    origin.task
+                );
                 let method = if training.adversary.is_some() { "adversarial" } else { "standard" };
                 let settings = method_settings(method, [json!({ "recipe": keys.recipe }), json!(training)]);
                 let labels = data.labels.and("prefix", &variant.label, &settings);
@@ -76,20 +82,28 @@ fn plan_table<'a>(
     trainings.extend(candidates.iter().map(|candidate| candidate.training.clone()));
     let output = |index: usize, name| {
         let PlannedTraining { node, member, .. } = graph.plan.trainings[trained + index];
-        crate::plan::Input::Output { node, name: numbered(name, &[member]) }
+        Input::Output { node, name: numbered(name, &[member]) }
     };
-    let victim = |candidate: &Candidate, prefix| Victim {
-        origin: candidate.origin.clone(),
+    let victim = |index: usize, prefix| Victim {
+        origin: candidates[index].origin.clone(),
         only: &table.only,
         prefix,
-        length: candidate.training.length,
-        labels: candidate.labels.clone(),
+        length: candidates[index].training.length,
+        labels: candidates[index].labels.clone(),
         selection: None,
+        trainings: vec![trained + index],
+        snapshot: None,
     };
     if !prefix.select_best || table.variants.len() == 1 || candidates.is_empty() {
-        victims.extend(
-            candidates.iter().enumerate().map(|(index, candidate)| victim(candidate, output(index, job::PREFIX))),
-        );
+        for (index, Candidate { labels, training, .. }) in candidates.iter().enumerate() {
+            let PlannedTraining { node, member, .. } = graph.plan.trainings[trained + index];
+            victims.extend(training.snapshots.iter().map(|&step| Victim {
+                labels: labels.and("snapshot", &format!("{}.step={step}", table.name), &step),
+                snapshot: Some(step),
+                ..victim(index, Input::Output { node, name: numbered(job::SNAPSHOT, &[member, step]) })
+            }));
+            victims.push(victim(index, output(index, job::PREFIX)));
+        }
         return Ok(victims);
     }
 
@@ -104,11 +118,12 @@ fn plan_table<'a>(
     });
     graph.plan.nodes[select.nodes.start].options = options.collect();
     let longest = candidates.iter().map(|candidate| candidate.training.length).max().unwrap_or(0);
-    let winners = candidates[..seeds].iter().enumerate().map(|(seed, candidate)| Victim {
+    let winners = (0..seeds).map(|seed| Victim {
         length: longest,
         labels: data.labels.and("prefix", "", &json!({ "select": "best" })),
         selection: Some(select.nodes.start),
-        ..victim(candidate, select.output(numbered(job::PREFIX, &[seed])))
+        trainings: (trained + seed..trained + candidates.len()).step_by(seeds).collect(),
+        ..victim(seed, select.output(numbered(job::PREFIX, &[seed])))
     });
     Ok(winners.collect())
 }
@@ -121,7 +136,9 @@ fn from_file<'a>(
     variant: &str,
     keys: &FileKeys,
 ) -> Result<Victim<'a>> {
-    let file = setting.model.import_prefix(&setting.locate(&keys.path, origin), keys.answer)?;
+    let path = setting.locate(&keys.path, origin);
+    let file = setting.model.import_prefix(&path, keys.answer)?;
+    graph.read_from("prefix", &path)?;
     setting.model.check_task(&setting.data.task, file.length)?;
     let settings =
         method_settings("file", [json!({ "path": keys.path, "length": file.length, "answer": file.answer })]);
@@ -132,6 +149,8 @@ fn from_file<'a>(
         length: file.length,
         labels: setting.data.labels.and("prefix", variant, &settings),
         selection: None,
+        trainings: Vec::new(),
+        snapshot: None,
     })
 }
 
@@ -211,6 +230,7 @@ fn add_timers(
         max_steps: Some(TIMED_STEPS),
         eval_every: TIMED_STEPS,
         keep: Keep::Last,
+        snapshots: Vec::new(),
         ..training.clone()
     });
     let timed: Vec<_> = timed.collect();

@@ -48,6 +48,8 @@ pub struct Victim<'a> {
     pub length: usize,
     pub labels: Labels,
     pub selection: Option<usize>,
+    pub trainings: Vec<usize>,
+    pub snapshot: Option<usize>,
 }
 
 impl<'a> TaskData<'a> {
@@ -63,6 +65,7 @@ impl<'a> TaskData<'a> {
         let mut split = |path: &str, size: Option<Count>| -> Result<Split> {
             let path = sweep.locate(path);
             let all = data::read(&path, &task)?;
+            graph.read_from("data", &path)?;
             let rows_in_file = all.len();
             let examples = if let Some(size) = size { data::sample(&all, size.0, data_seed) } else { all };
             let (tokens, words) = cost::mean_lengths(&task, &examples);
@@ -147,6 +150,10 @@ impl Victim<'_> {
             reference: job.into(),
             selection: self.selection,
             step_choice: None,
+            trainings: self.trainings.clone(),
+            snapshot: self.snapshot,
+            collection: None,
+            undefended: None,
         }
     }
 }

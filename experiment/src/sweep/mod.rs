@@ -28,6 +28,8 @@ pub struct Sweep {
     pub data_seeds: Vec<u64>,
     pub precision: Option<Precision>,
     pub time_on: Vec<String>,
+    /// How many successes of each attack get attention maps.
+    pub explain: usize,
     pub tasks: Vec<Table<task::TaskKeys>>,
     pub prefixes: Vec<prefix::PrefixTable>,
     pub attacks: Vec<Table<attack::AttackKeys>>,
@@ -92,6 +94,7 @@ struct TopKeys {
     precision: Option<Precision>,
     #[serde(default)]
     time_on: Vec<String>,
+    explain: Option<u8>,
     #[serde(rename = "tasks")]
     _tasks: Option<IgnoredAny>,
     #[serde(rename = "prefixes")]
@@ -122,6 +125,7 @@ impl Sweep {
             data_seeds: seeds(top.data_seed),
             precision: top.precision,
             time_on: top.time_on,
+            explain: top.explain.unwrap_or(1).into(),
             tasks: root.tables("tasks", |name, keys| read_table(name, keys, task::decode))?,
             prefixes: root.tables("prefixes", prefix::read)?,
             attacks: root.tables("attacks", |name, keys| read_table(name, keys, attack::decode))?,

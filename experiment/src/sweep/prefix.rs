@@ -4,6 +4,7 @@ use super::{Table, read_table, source::Keys};
 use crate::methods::{Answer, Ball, Keep, Loss, Parameters, Pgd, Training};
 use crate::values::{Count, NonNegative, Positive, Share};
 use anyhow::Result;
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 const LOOKS_PER_EPOCH: usize = 4;
@@ -49,6 +50,8 @@ pub struct TrainingKeys {
     eval_every: Option<Count>,
     dropout: Option<bool>,
     keep: Option<Keep>,
+    #[serde(default)]
+    pub snapshots: Vec<Count>,
     #[serde(skip)]
     adversary: Option<Pgd>,
 }
@@ -76,6 +79,12 @@ pub(super) fn read(name: &str, mut keys: Keys) -> Result<PrefixTable> {
     if (select_best || together) && table.variants.iter().any(|variant| matches!(variant.keys, PrefixKeys::File(_))) {
         let key = if select_best { "select" } else { "together" };
         return Err(whole.error(key, &format!("`{key}` is for prefixes that the sweep trains; remove it")));
+    }
+    if select_best && whole.table.contains_key("snapshots") {
+        return Err(whole.error(
+            "snapshots",
+            "`snapshots` does not go with `select`; choose a variant first, then keep snapshots of it",
+        ));
     }
     Ok(PrefixTable { table, select_best, together })
 }
@@ -121,6 +130,7 @@ impl TrainingKeys {
             eval_every: self.eval_every.map_or(rows.div_ceil(batch).div_ceil(LOOKS_PER_EPOCH), |every| every.0),
             dropout: self.dropout.unwrap_or(recipe.pick(false, true)),
             keep: self.keep.unwrap_or(recipe.pick(Keep::Best, Keep::Last)),
+            snapshots: self.snapshots.iter().map(|step| step.0).sorted().dedup().collect(),
             adversary: self.adversary,
         }
     }

@@ -115,7 +115,7 @@ async fn a_job_that_fits_no_worker_says_why_and_holds_up_no_other() {
         memory_bytes: 80 << 30,
         threads: 1,
         precision: "f32".into(),
-        allows_commands: false,
+        ..Offer::default()
     };
     tokio::spawn(
         StandIn::join(&project.access(), Hello { offer: Some(offer), ..hello("x") })

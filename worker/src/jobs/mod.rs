@@ -4,6 +4,7 @@ mod attack;
 mod choose;
 mod collect;
 mod evaluate;
+mod explain;
 mod rewrite;
 mod search;
 mod train;
@@ -35,6 +36,7 @@ pub fn run(spec: &Spec, job: &mut Job) -> Result<()> {
         Spec::Attack { task, attack } => attack::attack(job, task, attack),
         Spec::Evaluate { task } => evaluate::plain(job, task),
         Spec::Defend { task, tuning, lr, shard, shards } => evaluate::robust(job, task, *tuning, *lr, *shard, *shards),
+        Spec::Explain { task, tuning, lr, subject } => explain::explain(job, task, *tuning, *lr, subject),
         Spec::Choose { search, attacks } => choose::step_size(job, search, *attacks),
     }
 }

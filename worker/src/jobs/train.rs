@@ -7,7 +7,7 @@ use prefixlab_engine::classifier::{Classifier, Labelled};
 use prefixlab_engine::runtime::release_freed_memory;
 use prefixlab_engine::training::{Trainee, Trainer};
 use prefixlab_experiment::digest::Digest;
-use prefixlab_experiment::job::{DEV, DEV_ACCURACY, Member, PREFIX, TRAIN, numbered};
+use prefixlab_experiment::job::{DEV, DEV_ACCURACY, Member, PREFIX, SNAPSHOT, TRAIN, numbered};
 use prefixlab_experiment::methods::{Task, Training};
 use prefixlab_experiment::report::{Look, TrainingRecord};
 use prefixlab_experiment::{rows::Example, stats::wilson};
@@ -58,7 +58,12 @@ pub fn train(job: &mut Job, task: &Task, members: &[Member]) -> Result<()> {
         let should_save =
             || assignment.is_recalled() || saved.elapsed().as_secs_f64() >= assignment.assignment.checkpoint_seconds;
         for (member, look) in trainer.advance(&should_save, &|share| assignment.advance_unless_aborted(share))? {
-            assignment.log(describe(&look, &members[member]));
+            assignment.log_look(
+                describe(&look, &members[member]),
+                member,
+                &look,
+                members[member].training.steps_per_epoch(train.len()),
+            );
         }
         if should_save() && !trainer.is_finished() {
             save(job, &trainer)?;
@@ -74,6 +79,9 @@ pub fn train(job: &mut Job, task: &Task, members: &[Member]) -> Result<()> {
         job.report.trainings.push(TrainingRecord { prefix: Some(Digest::of(&bytes)), ..record });
         job.output(numbered(PREFIX, &[index]), bytes);
         job.output_json(numbered(DEV_ACCURACY, &[index]), &accuracy);
+        for (step, snapshot) in trainer.snapshots(index) {
+            job.output(numbered(SNAPSHOT, &[index, step]), snapshot.to_file().to_bytes(loaded.weights())?);
+        }
     }
     Ok(())
 }
@@ -149,7 +157,7 @@ fn describe(look: &Look, member: &Member) -> String {
 
 fn warn_of_doubts(job: &mut Job, member: &Member, accuracy: f64, (train, dev): &(Vec<Labelled>, Vec<Labelled>)) {
     let majority = dev.iter().counts_by(|row| row.label).into_values().max().unwrap_or(0) as f64 / dev.len() as f64;
-    if wilson((accuracy * dev.len() as f64).round() as u64, dev.len() as u64).0 <= majority {
+    if wilson(accuracy * dev.len() as f64, dev.len() as f64).0 <= majority {
         job.report.warn(format!(
             "the prefix (seed {}, lr {}) ended at chance: {:.1}% on the dev rows, where the commonest label gives {:.1}%; \
              train longer, or try a smaller {}",

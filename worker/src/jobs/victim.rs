@@ -80,6 +80,7 @@ impl<'a> Victim<'a> {
                 cut: row.cut,
                 remark: attack.and_then(|attack| attack.remark),
                 distance: self.distance(row)?,
+                batch: None,
             });
         }
         job.output_json(SCORED, &rows);

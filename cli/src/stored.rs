@@ -1,0 +1,73 @@
+//! A sweep as a lab holds it: its plan, and what its jobs have produced.
+
+use anyhow::{Context, Result, bail};
+use itertools::Itertools;
+use prefixlab_coordinator::reader::Place;
+use prefixlab_coordinator::store::read_plan;
+use prefixlab_experiment::artifacts::Artifacts;
+use prefixlab_experiment::digest::Digest;
+use prefixlab_experiment::plan::{Input, Named, Node, Plan};
+use prefixlab_report::selection::Selection;
+use std::collections::HashMap;
+
+pub struct StoredSweep {
+    pub id: i64,
+    /// `NAME@REVISION`
+    pub name: String,
+    pub source: String,
+    pub digest: Digest,
+    pub plan: Plan,
+    /// By node.
+    outputs: HashMap<usize, Named>,
+}
+
+impl StoredSweep {
+    /// The selection must hold one sweep.
+    pub async fn read(selection: &Selection<'_>) -> Result<StoredSweep> {
+        let sql = "
+            SELECT id, sweep || '@' || revision, source, plan
+            FROM (SELECT r.*, r.number AS revision, latest FROM revisions r JOIN _revisions USING (id))
+            WHERE IN_SWEEP AND sweep NOT GLOB 'explain:*@*'";
+        let found: Vec<(i64, String, String, Digest)> =
+            serde_json::from_value(selection.table(sql).await?.rows.into())?;
+        let (id, name, source, digest) = match found.into_iter().at_most_one() {
+            Ok(Some(one)) => one,
+            Ok(None) => bail!("the lab has no sweep; run one first"),
+            Err(several) => bail!("name one of the lab's sweeps: {}", several.map(|it| it.1).join(", ")),
+        };
+        let sql = "SELECT node, outputs FROM nodes n JOIN work w ON w.id = n.work WHERE revision = ?3 + 0 AND outputs IS NOT NULL";
+        let outputs: Vec<(usize, String)> =
+            serde_json::from_value(selection.with(&id.to_string()).table(sql).await?.rows.into())?;
+        let outputs = outputs
+            .into_iter()
+            .map(|(node, named)| serde_json::from_str(&named).map(|named| (node, named)))
+            .try_collect()?;
+        let scratch = tempfile::tempdir()?;
+        let plan = read_plan(&holding(selection.place, digest, scratch.path()).await?, digest);
+        Ok(StoredSweep { id, name, source, digest, plan: plan.context("cannot read the sweep's plan")?, outputs })
+    }
+
+    /// `None` until every job that it waits for has finished.
+    pub fn inputs_of(&self, node: &Node) -> Option<Named> {
+        node.resolve(|other| self.outputs.get(&other))
+    }
+
+    /// What the first shard of a job reads under a name, if that exists yet.
+    pub fn input_of(&self, job: &str, name: &str) -> Option<Digest> {
+        match self.plan.nodes.iter().find(|node| node.job == job)?.inputs.get(name)? {
+            Input::Artifact(digest) => Some(*digest),
+            Input::Output { node, name } => self.outputs.get(node)?.get(name).copied(),
+        }
+    }
+}
+
+/// A folder that has an artifact: the lab's own, or `scratch` after a download.
+pub async fn holding(place: &Place, digest: Digest, scratch: &std::path::Path) -> Result<Artifacts> {
+    match place {
+        Place::Folder(lab) => Ok(lab.artifacts()),
+        Place::Remote(_) => {
+            let artifacts = Artifacts::at(scratch);
+            place.connect().await?.download(digest, &artifacts).await.map(|()| artifacts)
+        }
+    }
+}

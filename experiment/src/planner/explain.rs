@@ -1,0 +1,50 @@
+//! Jobs that look inside the model, on the rows of a cell that is already planned.
+
+use crate::behaviour::Subject;
+use crate::job::{self, Spec, numbered};
+use crate::plan::{Cell, Input, Node, Plan, Role};
+use crate::sweep::{CLEAN, UNDEFENDED};
+use anyhow::{Context, Result, bail};
+use itertools::Itertools;
+
+/// For the report: some successes of each attack on each prefix of the cells from `first` on, at its first seed and
+/// variant and under its first defence.
+pub fn add_examples(plan: &mut Plan, first: usize, count: usize) -> Result<()> {
+    let cells = plan.cells[first..].iter().filter(|cell| count > 0 && cell.role == Role::Test && cell.attack != CLEAN);
+    let cells = cells.filter(|cell| cell.snapshot.is_none()).sorted_by_key(|cell| cell.defence == UNDEFENDED);
+    let cells = cells.unique_by(|cell| (&cell.origin.prefix, &cell.attack));
+    let nodes: Vec<_> = cells.map(|cell| node(plan, cell, Subject::Examples(count))).try_collect()?;
+    plan.nodes.extend(nodes);
+    Ok(())
+}
+
+pub fn node(plan: &Plan, cell: &Cell, subject: Subject) -> Result<Node> {
+    let shards = plan.nodes.iter().positions(|node| node.job == cell.job).collect_vec();
+    let first = &plan.nodes[*shards.first().context("the cell has no job")?];
+    let mut inputs = first.inputs.clone();
+    let spec =
+        serde_json::from_str(&first.spec).context("the sweep is from an earlier prefixlab; run it again first")?;
+    let (task, tuning, lr) = match spec {
+        Spec::Defend { task, tuning, lr, .. } => (task, Some(tuning), lr),
+        Spec::Attack { task, .. } | Spec::Evaluate { task } => {
+            inputs.retain(|name, _| [job::CONFIG, job::TOKENIZER, job::WEIGHTS, job::PREFIX].contains(&name.as_str()));
+            let scored = shards.iter().map(|&node| Input::Output { node, name: job::SCORED.into() });
+            inputs.extend(scored.enumerate().map(|(shard, input)| (numbered(job::SCORED, &[shard]), input)));
+            (task, None, None)
+        }
+        _ => bail!("{} has no rows to explain", cell.job),
+    };
+    let spec = Spec::Explain { task, tuning, lr, subject };
+    Ok(Node {
+        job: format!("explain:{}", cell.job.split_once(':').map_or(&*cell.job, |(_, rest)| rest)),
+        shard: 0,
+        kind: spec.kind().into(),
+        version: spec.version(),
+        spec: serde_json::to_string(&spec)?,
+        inputs,
+        needs: crate::plan::Needs { commands: false, ..first.needs.clone() },
+        // About one batch of a defence's shard; next to nothing without one.
+        cost: if tuning.is_some() { first.cost / 8.0 } else { 0.0 },
+        options: Vec::new(),
+    })
+}

@@ -1,0 +1,25 @@
+//! What a reader of a sweep's numbers should know.
+
+use crate::selection::Selection;
+use anyhow::Result;
+
+pub async fn of(selection: &Selection<'_>) -> Result<Vec<String>> {
+    let sql = "
+        WITH rated AS MATERIALIZED (
+            SELECT sweep, model, task, job, max(ratio_to_standard IS NOT NULL) AS has_ratio FROM all_costs
+            WHERE IN_SWEEP GROUP BY sweep, job),
+        own AS MATERIALIZED (SELECT id FROM (SELECT *, number AS revision FROM _revisions) WHERE IN_SWEEP)
+        SELECT DISTINCT n.job || ': ' || m.text
+        FROM messages m CROSS JOIN attempts a ON a.id = m.attempt JOIN nodes n ON n.work = a.work
+        WHERE m.warning AND n.revision IN own
+        UNION ALL
+        SELECT n.job || ': ' || count(*) || ' texts were cut to fit the model'
+        FROM verdicts v INDEXED BY cut_verdicts JOIN nodes n ON n.work = v.work
+        CROSS JOIN cells c ON (c.revision, c.job) = (n.revision, n.job)
+        WHERE v.cut AND n.revision IN own AND c.role = 'test' AND c.defence = 'none' GROUP BY c.id
+        UNION ALL
+        SELECT job || ': no cost ratio, as it and the standard training ran on different kinds of device; '
+            || 'submit the sweep again to have both timed on one'
+        FROM rated WHERE NOT has_ratio AND (sweep, model, task) IN (SELECT sweep, model, task FROM rated WHERE has_ratio)";
+    selection.column(sql).await
+}
