@@ -30,10 +30,12 @@ lint: .tools/libtorch/$(TORCH) .tools/lint/installed
 
 # BENCH holds options for bench/speed.py, such as BENCH="--model distilbert/distilgpt2".
 bench: build demo/test.jsonl .tools/peer/installed
-	cargo build $(CARGO_FLAGS) --example coordinator_speed
+	cargo build $(CARGO_FLAGS) --examples
 	.tools/peer/bin/python bench/speed.py --data demo/test.jsonl $(BENCH)
 	@echo
 	@target/release/examples/coordinator_speed
+	@echo
+	@target/release/examples/reading_speed
 
 demo/test.jsonl: examples/demo_data.py
 	$(PYTHON) examples/demo_data.py demo

@@ -78,7 +78,7 @@ pub struct Labels {
 }
 
 /// The place in the sweep that a prefix comes from.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Origin {
     pub model: String,
     pub task: String,
@@ -87,7 +87,7 @@ pub struct Origin {
 }
 
 /// One accuracy. Its rows are the predictions of the job that it names.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Cell {
     pub job: String,
     pub role: Role,
@@ -118,8 +118,9 @@ pub struct Cell {
     pub undefended: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Role {
+    #[default]
     Test,
     Dev,
     /// The test rows under what an attack is set against: random triggers, or texts that are only rebuilt.

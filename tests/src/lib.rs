@@ -1,5 +1,6 @@
 //! What the end-to-end tests share: a project folder with a tiny model, real processes, and stand-ins.
 
+pub mod browser;
 pub mod http;
 mod process;
 mod project;
@@ -27,4 +28,14 @@ pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
 /// Says so past the test harness, which would hide it.
 pub fn skip(why: &str) {
     let _ = writeln!(std::io::stderr(), "SKIPPED: {why}");
+}
+
+/// A program that not every machine has. Without it a test is skipped, unless `PREFIXLAB_NO_SKIPS` is set, as in CI.
+pub fn needs_program(name: &str) -> Option<std::path::PathBuf> {
+    let found = which::which(name).ok();
+    if found.is_none() {
+        assert!(std::env::var_os("PREFIXLAB_NO_SKIPS").is_none(), "`{name}` is not installed");
+        skip(&format!("`{name}` is not installed"));
+    }
+    found
 }

@@ -28,6 +28,12 @@ impl Process {
         crate::wait_until(&format!("{} says {text:?}", self.log.display()), || self.log().contains(text));
     }
 
+    /// The address of the live page of a `run` or `serve`.
+    pub fn page(&self) -> String {
+        self.wait_for("watch it at ");
+        self.log().split("watch it at ").nth(1).unwrap().lines().next().unwrap().into()
+    }
+
     pub fn has_ended(&mut self) -> bool {
         self.child.try_wait().unwrap().is_some()
     }

@@ -45,8 +45,12 @@ pub async fn upload(client: &Client, bytes: &[u8]) -> Result<Digest> {
 }
 
 pub async fn submit(client: &Client, sweep: &str, nodes: Vec<Node>) -> Result<Revision> {
+    submit_plan(client, &Plan { sweep: sweep.into(), nodes, ..Plan::default() }).await
+}
+
+pub async fn submit_plan(client: &Client, plan: &Plan) -> Result<Revision> {
     upload(client, OUTPUT).await?;
-    let plan = upload(client, &json(&Plan { sweep: sweep.into(), nodes, ..Plan::default() })).await?;
+    let plan = upload(client, &json(plan)).await?;
     Ok(client
         .rpc()
         .submit(Submission { protocol: PROTOCOL, plan: plan.to_string(), ..Submission::default() })

@@ -1,8 +1,9 @@
 use super::training::settings;
 use super::*;
+use prefixlab_engine::attention_maps;
 use prefixlab_engine::classifier::{Classifier, cross_entropy};
 use prefixlab_engine::gpt2::Pass;
-use prefixlab_engine::pack::{Pack, Queries, Sharing};
+use prefixlab_engine::pack::{Pack, Queries, Sequence, Sharing};
 use prefixlab_engine::runtime::gradient;
 use prefixlab_engine::training::objective::{Draw, Objective};
 use prefixlab_engine::training::pgd::perturbation;
@@ -173,4 +174,36 @@ fn a_radius_of_zero_gives_the_standard_gradient_once() {
     };
     assert_close(&run(Some(Pgd { radius: 0.0, ..PGD })).1, &run(None).1, 1e-5);
     assert!(run(Some(PGD)).0 > 1.2 * run(None).0);
+}
+
+#[test]
+fn importance_is_each_attention_weight_times_its_finite_difference() {
+    for kernels in BOTH_KERNELS {
+        let world = World::tiny(kernels, Precision::F32);
+        let (classifier, rows) = (Classifier::new(&world.model, &world.encoder().labels), world.rows(3, 1));
+        let (prefix, tokens) = (world.random_prefix(3, 1), &rows[1].input.ids[..]);
+        let maps = attention_maps::maps(&classifier, &prefix.keys_values, &ids(&rows)).unwrap().remove(1);
+
+        let sequence = [Sequence { tokens, context: 0..3, reads: tokens.len() }];
+        let pack = Pack::all(&sequence, Sharing::Nothing, world.model.runtime).next().unwrap();
+        // Scaling one weight by 1 + ε moves the sum by ε times the weight times its gradient.
+        let scaled = |head: i64, row: usize, column: usize, factor: f64| {
+            let tap = |weights: Tensor| {
+                let _ = weights.get(0).get(head).get(row as i64).get(3 + column as i64).g_mul_scalar_(factor);
+                weights
+            };
+            let output =
+                world.model.forward(&pack, &prefix.keys_values, Pass { tap: Some(&tap), ..world.model.whole() });
+            attention_maps::certainty(&classifier, &pack, output.last()).double_value(&[])
+        };
+        for (row, column) in [(0, 0), (2, 1), (3, 3), (tokens.len() - 1, 2)] {
+            let of_head = |head| (scaled(head, row, column, 1.05) - scaled(head, row, column, 0.95)).abs() / 0.1;
+            let (measured, claimed) = ((of_head(0) + of_head(1)) / 2.0, f64::from(maps.importance[row][column]));
+            assert!(
+                claimed > 1e-4 && (measured - claimed).abs() < 0.02 * claimed + 1e-5,
+                "{measured} against {claimed}"
+            );
+        }
+        assert!(maps.attention[1][2] == 0.0 && maps.importance[1][2] == 0.0);
+    }
 }

@@ -23,6 +23,7 @@ pub fn settings() -> Training {
         eval_every: 5,
         dropout: false,
         keep: Keep::Last,
+        snapshots: Vec::new(),
         adversary: None,
     }
 }

@@ -140,20 +140,16 @@ impl Victim<'_> {
     pub fn cell(&self, job: &str) -> Cell {
         Cell {
             job: job.into(),
-            role: Role::Test,
             origin: self.origin.clone(),
             attack: CLEAN.into(),
             defence: UNDEFENDED.into(),
             labels: self.labels.clone(),
             threat: "none".into(),
-            transferred: false,
             reference: job.into(),
             selection: self.selection,
-            step_choice: None,
             trainings: self.trainings.clone(),
             snapshot: self.snapshot,
-            collection: None,
-            undefended: None,
+            ..Cell::default()
         }
     }
 }

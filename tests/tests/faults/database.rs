@@ -89,6 +89,20 @@ async fn on_a_network_file_system_the_coordinator_holds_the_database_alone() {
     assert!(project.expect(0, "results").out.contains("quick"));
     assert!(project.try_query("DELETE FROM cells").unwrap_err().contains("may only read"));
 
+    // A query of minutes runs on a copy, while the training's log goes on being stored.
+    let counting = |to: u64| {
+        format!(
+            "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {to}) SELECT count(*) FROM n, results"
+        )
+    };
+    assert_eq!(project.value(&counting(3_000_000)), 3_000_000);
+    let mut slow = project.spawn(project.command("query").arg(counting(1 << 40)));
+    for _ in 0..3 {
+        project
+            .wait_for_row(&format!("SELECT 1 FROM logs WHERE line > {}", project.value("SELECT max(line) FROM logs")));
+    }
+    assert!(!slow.has_ended());
+
     let direct = open(&project).await.execute("SELECT count(*) FROM work").await;
     assert!(direct.unwrap_err().to_string().contains("locked") && !project.path("lab/results.db-wal").exists());
     let open_files = fs::read_dir(format!("/proc/{}/fd", run.worker()))

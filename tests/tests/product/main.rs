@@ -2,10 +2,14 @@
 
 mod attacks;
 mod commands;
+mod explain;
+mod labs;
+mod pages;
 mod refusals;
 mod reuse;
 mod rewrites;
 mod sweeps;
+mod tables;
 
 /// Every kind of job, in a few seconds.
 const EVERYTHING: &str = "

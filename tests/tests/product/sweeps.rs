@@ -8,13 +8,13 @@ fn one_command_runs_every_kind_of_job_into_the_views() {
     let project = Project::default();
     project.sweep(EVERYTHING);
     let printed = project.run();
-    for heading in ["Accuracy: s, model, toy, seed 1", "Triggers", "Training cost", "1.00x", "chosen on dev"] {
+    for heading in ["Accuracy in %: s, model, toy", "Triggers", "Training cost", "1.00x", "chosen on dev"] {
         assert!(printed.out.contains(heading), "{}", printed.out);
     }
     assert!(!printed.err.contains('\u{1b}') && !printed.err.contains('\r'));
     assert_eq!(
         project.query("SELECT DISTINCT kind FROM timings ORDER BY 1"),
-        json!([["attack"], ["choose"], ["collect"], ["evaluate"], ["train"]])
+        json!([["attack"], ["choose"], ["collect"], ["evaluate"], ["explain"], ["train"]])
     );
     assert_eq!(project.query("SELECT count(*), min(rows), max(rows) FROM results"), json!([[2 * 3 * 3, 150, 150]]));
 
