@@ -1,6 +1,8 @@
 use clap::{Args, Parser, Subcommand, value_parser};
 use prefixlab_coordinator::{lab::Lab, reader::Place, scheduler::Limits};
 use prefixlab_devices::Slot;
+use encoding_rs::Encoding;
+use prefixlab_experiment::data::columns::Column;
 use prefixlab_report::{format::Format, grid::Metric, selection::Selection};
 use std::{path::PathBuf, time::Duration};
 
@@ -9,7 +11,7 @@ use std::{path::PathBuf, time::Duration};
 #[command(
     name = "prefixlab",
     version,
-    after_help = "Exit status: 0 done, 1 a job failed, 2 bad input, 128+N stopped by signal N."
+    after_help = "Example: prefixlab init --data reviews.csv && prefixlab run sweep.toml\n\nExit status: 0 done, 1 a job failed, 2 bad input, 128+N stopped by signal N."
 )]
 pub struct Arguments {
     /// The lab folder, which holds results.db, artifacts/ and logs/
@@ -24,6 +26,9 @@ pub struct Arguments {
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Write a sweep file to start from, for your own data if you name it
+    #[command(after_help = "Example: prefixlab init --data reviews.csv")]
+    Init(InitOptions),
     /// Run a sweep on this machine and print its tables; run again, it does only what is missing
     #[command(after_help = "Example: prefixlab run sweep.toml --dry-run")]
     Run(RunOptions),
@@ -45,16 +50,23 @@ pub enum Command {
     #[command(after_help = "Examples:\n  prefixlab explain --attack uat --row 12\n  \
         prefixlab explain --text 'one from the heart .' --attacked 'One from te h art .'")]
     Explain(ExplainOptions),
-    /// Write one sweep's results and prefixes for a colleague
-    #[command(after_help = "Example: prefixlab export small --bundle small-results --no-text")]
+    /// Give labels and probabilities for new texts, with a trained prefix
+    #[command(after_help = "Example: echo 'a quiet triumph' | prefixlab predict --prefix standard")]
+    Predict(PredictOptions),
+    /// Write prefixes as PEFT adapters, or with --bundle one sweep's results for a colleague
+    #[command(after_help = "Examples:\n  prefixlab export --prefix standard --out adapter\n  \
+        prefixlab export small --bundle small-results --no-text")]
     Export {
         #[command(flatten)]
         chosen: Chosen,
+        /// A new folder for the adapter, or for a folder of each if there are several
+        #[arg(long, value_name = "DIR", default_value = "adapter")]
+        out: PathBuf,
         /// A new folder, which opens as a lab and holds no token and no model
-        #[arg(long, value_name = "DIR")]
-        bundle: PathBuf,
-        /// Leave out the rows' texts, and the logs that may quote them
-        #[arg(long)]
+        #[arg(long, value_name = "DIR", conflicts_with = "out")]
+        bundle: Option<PathBuf>,
+        /// Leave the rows' texts, and the logs that may quote them, out of the bundle
+        #[arg(long, requires = "bundle")]
         no_text: bool,
     },
     /// Print the rewrites that a `rewrite` attack tried, as a file that it can read back
@@ -131,6 +143,64 @@ pub enum Command {
         #[arg(long)]
         earlier_revisions: bool,
     },
+    /// Check libtorch, the devices, the disk and the hub, and say how to mend each
+    #[command(after_help = "Example: prefixlab doctor --device cuda:0")]
+    Doctor(DeviceOptions),
+    /// Print the sweep file's JSON Schema, for editors
+    #[command(after_help = "Example: prefixlab schema > sweep.schema.json")]
+    Schema,
+    /// Print a script that completes this command in a shell
+    #[command(after_help = "Example: source <(prefixlab completions bash)")]
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Args)]
+pub struct InitOptions {
+    /// The file to write
+    #[arg(default_value = "sweep.toml")]
+    pub sweep: PathBuf,
+    /// A labelled file or its folder; its train, dev and test siblings are found by their names
+    #[arg(long, value_name = "FILE")]
+    pub data: Option<PathBuf>,
+    /// Of the data, if not UTF-8, such as windows-1252
+    #[arg(long, value_parser = encoding)]
+    pub encoding: Option<&'static Encoding>,
+    #[arg(long, default_value = "distilbert/distilgpt2")]
+    pub model: String,
+}
+
+#[derive(Args)]
+pub struct PredictOptions {
+    /// A table in any data format, or a text on each line [default: standard input, as lines or JSON Lines]
+    pub file: Option<PathBuf>,
+    /// NAME, or NAME@REVISION, if the lab has several
+    #[arg(long)]
+    sweep: Option<String>,
+    #[command(flatten)]
+    filters: Filters,
+    /// Where a field stands, by name or from 1, as in text=review [default: as in the task]
+    #[arg(long, value_name = "FIELD=COLUMN", value_parser = column)]
+    pub column: Vec<(String, Column)>,
+    /// Of the input, if not UTF-8
+    #[arg(long, value_parser = encoding)]
+    pub encoding: Option<&'static Encoding>,
+    #[arg(long, value_enum, default_value = "jsonl")]
+    pub format: PredictFormat,
+    #[command(flatten)]
+    pub devices: DeviceOptions,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum PredictFormat {
+    Jsonl,
+    Json,
+    Csv,
+}
+
+impl PredictOptions {
+    pub async fn chosen<'a>(&self, place: &'a Place) -> anyhow::Result<Selection<'a>> {
+        Chosen { sweep: self.sweep.clone(), filters: self.filters.clone() }.selection(place).await
+    }
 }
 
 #[derive(Args)]
@@ -139,7 +209,7 @@ pub struct RunOptions {
     /// List the jobs, what is reused and an estimate of the time, and run nothing
     #[arg(long)]
     pub dry_run: bool,
-    /// Check the sweep and download its models, for a later run with no network
+    /// Check the sweep and download its models and data, for a later run with no network
     #[arg(long, conflicts_with = "dry_run")]
     pub fetch_only: bool,
     #[command(flatten)]
@@ -175,9 +245,6 @@ pub struct CostOptions {
 pub struct ExplainOptions {
     #[command(flatten)]
     pub chosen: Chosen,
-    /// Any part of the cell's variant
-    #[arg(long, help_heading = FILTERS)]
-    pub variant: Vec<String>,
     /// A test row, by its place in the file [default: a short one that the attack got wrong]
     #[arg(long, group = "subject")]
     pub row: Option<u32>,
@@ -242,6 +309,12 @@ pub struct ResultsOptions {
 pub struct Chosen {
     /// NAME, or NAME@REVISION for an earlier revision [default: every sweep]
     sweep: Option<String>,
+    #[command(flatten)]
+    filters: Filters,
+}
+
+#[derive(Args, Clone)]
+struct Filters {
     #[arg(long, value_name = "NAME", help_heading = FILTERS)]
     model: Vec<String>,
     #[arg(long, value_name = "NAME", help_heading = FILTERS)]
@@ -254,14 +327,17 @@ pub struct Chosen {
     attack: Vec<String>,
     #[arg(long, value_name = "NAME", alias = "defense", help_heading = FILTERS)]
     defence: Vec<String>,
+    /// Whole, as `results --long` shows it
+    #[arg(long, help_heading = FILTERS)]
+    variant: Vec<String>,
 }
 
 const FILTERS: &str = "Keep only (each may be repeated)";
 
 impl Chosen {
     pub async fn selection(self, place: &Place) -> anyhow::Result<Selection<'_>> {
-        let Chosen { sweep, model, task, seed, prefix, attack, defence } = self;
-        let filters = prefixlab_report::selection::AXES.into_iter().zip([model, task, seed, prefix, attack, defence]);
+        let Chosen { sweep, filters: Filters { model, task, seed, prefix, attack, defence, variant } } = self;
+        let filters = prefixlab_report::selection::AXES.into_iter().zip([model, task, seed, prefix, attack, defence, variant]);
         let filters = filters.filter(|(_, names)| !names.is_empty()).collect();
         Selection { filters, ..Selection::of(place, &sweep.unwrap_or_default()) }.checked().await
     }
@@ -362,6 +438,16 @@ impl LimitOptions {
     pub fn limits(&self) -> Limits {
         Limits { lease: self.lease, attempts: self.attempts, checkpoint_every: self.checkpoint_every }
     }
+}
+
+fn encoding(name: &str) -> Result<&'static Encoding, &'static str> {
+    Encoding::for_label_no_replacement(name.as_bytes()).ok_or("expected a name such as windows-1252, latin1 or shift_jis")
+}
+
+fn column(text: &str) -> Result<(String, Column), String> {
+    let (field, column) = text.split_once('=').unwrap_or(("text", text));
+    let position = column.parse::<i64>().ok().map(TryInto::try_into).transpose()?;
+    Ok((field.into(), position.map_or_else(|| Column::Name(column.into()), Column::Position)))
 }
 
 fn accuracy(text: &str) -> Result<f64, &'static str> {

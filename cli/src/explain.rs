@@ -34,8 +34,7 @@ pub async fn explain(place: &Place, options: ExplainOptions) -> Result<Ending> {
 
     // Of the cells that the filters leave, the first that is attacked and defended.
     let finished = Cell::all(&selection).await?.into_iter().filter(|cell| cell.accuracy.is_some());
-    let has_variant = |cell: &Cell| options.variant.iter().all(|part| cell.variant.contains(part));
-    let chosen = finished.filter(has_variant).min_by_key(|cell| (cell.attack == CLEAN, cell.defence == UNDEFENDED));
+    let chosen = finished.min_by_key(|cell| (cell.attack == CLEAN, cell.defence == UNDEFENDED));
     let chosen = chosen.context("no finished cell fits; `prefixlab results` shows those that there are")?;
     let cell = sweep.plan.cells.iter().find(|cell| cell.job == chosen.job).context("the plan lacks the cell")?;
     let node = explain::node(&sweep.plan, cell, subject)?;

@@ -17,6 +17,12 @@ pub fn write(folder: &Path, name: &str, content: impl AsRef<[u8]>) -> Result<()>
     written.with_context(|| format!("cannot write {}; choose another folder", path.display()))
 }
 
+pub fn check_is_new(folder: &Path) -> Result<()> {
+    let is_taken = folder.exists() && fs::read_dir(folder).ok().is_none_or(|mut entries| entries.next().is_some());
+    ensure!(!is_taken, "{} is not empty; name a new folder", folder.display());
+    Ok(())
+}
+
 pub async fn report(selection: &Selection<'_>, folder: &Path) -> Result<()> {
     let index = folder.join("index.html");
     let is_a_strangers =
@@ -37,8 +43,7 @@ pub async fn bundle(selection: &Selection<'_>, folder: &Path, with_text: bool) -
         ),
     };
     ensure!(selection.filters.is_empty(), "a bundle holds a whole sweep; leave the filters out");
-    let is_taken = folder.exists() && fs::read_dir(folder).ok().is_none_or(|mut entries| entries.next().is_some());
-    ensure!(!is_taken, "{} is not empty; name a new folder", folder.display());
+    check_is_new(folder)?;
     let sweep = StoredSweep::read(selection).await?;
 
     // It takes its name only when it is whole.

@@ -29,7 +29,7 @@ const MOST_OWN_DEATHS: u32 = 20;
 pub struct Crew {
     pub devices: Vec<Device>,
     pub threads: usize,
-    cache: PathBuf,
+    pub cache: PathBuf,
     allows_commands: bool,
 }
 
@@ -80,6 +80,12 @@ impl Crew {
     }
 }
 
+pub fn worker_program() -> Result<PathBuf> {
+    let program = std::env::current_exe()?.with_file_name("prefixlab-worker");
+    ensure!(program.is_file(), "{} is missing; it belongs beside `prefixlab`, so install or build that again", program.display());
+    Ok(program)
+}
+
 pub struct Fleet {
     keepers: JoinSet<Result<()>>,
     stopping: watch::Sender<bool>,
@@ -108,12 +114,7 @@ struct Death {
 
 impl Fleet {
     pub fn start(crew: &Crew, access_file: &Path, logs: Option<&Path>) -> Result<Fleet> {
-        let program = std::env::current_exe()?.with_file_name("prefixlab-worker");
-        ensure!(
-            program.is_file(),
-            "{} is missing; it belongs beside `prefixlab`, where `make build` puts it",
-            program.display()
-        );
+        let program = worker_program()?;
         let (stopping, mut keepers) = (watch::Sender::new(false), JoinSet::new());
         let busy = watch::Sender::new(vec![false; crew.devices.len()]);
         let job =

@@ -1,12 +1,15 @@
 //! The `prefixlab` command. Results go to standard output, and everything else to standard error.
 
 mod arguments;
+mod doctor;
 mod dry_run;
 mod explain;
 mod files;
 mod fleet;
+mod init;
 mod monitor;
 mod output;
+mod predict;
 mod prepare;
 mod progress;
 mod run;
@@ -14,10 +17,11 @@ mod serve;
 mod signals;
 mod stored;
 mod tables;
+mod trained;
 
 use anyhow::Result;
 use arguments::{Arguments, Command};
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use prefixlab_experiment::note;
 use prefixlab_report::{format, selection::Selection};
 use std::process::ExitCode;
@@ -68,8 +72,19 @@ async fn execute(arguments: Arguments) -> Result<Ending> {
         Command::Cost(options) => tables::cost(&place, options).await?,
         Command::Report { chosen, out } => files::report(&chosen.selection(&place).await?, &out).await?,
         Command::Explain(options) => return explain::explain(&place, options).await,
-        Command::Export { chosen, bundle, no_text } => {
-            files::bundle(&chosen.selection(&place).await?, &bundle, !no_text).await?
+        Command::Export { chosen, bundle: Some(folder), no_text, .. } => files::bundle(&chosen.selection(&place).await?, &folder, !no_text).await?,
+        Command::Export { chosen, out, .. } => trained::export(&chosen.selection(&place).await?, &out).await?,
+        Command::Predict(options) => predict::predict(&place, options).await?,
+        Command::Init(options) => tokio::task::block_in_place(|| init::init(options))?,
+        Command::Doctor(options) => {
+            let is_well = tokio::task::block_in_place(|| doctor::doctor(&place, &options))?;
+            return Ok(if is_well { Ending::Done } else { Ending::JobFailed });
+        }
+        Command::Schema => output::say(&format!("{:#}", prefixlab_experiment::sweep::schema::schema()))?,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "prefixlab", &mut script);
+            output::say(&String::from_utf8(script)?)?
         }
         Command::Candidates { sweep, job } => {
             let selection = Selection::of(&place, &sweep).checked().await?;

@@ -8,7 +8,7 @@ use prefixlab_experiment::note;
 use prefixlab_experiment::plan::{Named, Plan, json};
 use prefixlab_experiment::planner::{self, ModelFiles, Planned, Timing};
 use prefixlab_experiment::sweep::Sweep;
-use prefixlab_models::LocalModel;
+use prefixlab_models::{LocalModel, hub::DataSets};
 use prefixlab_proto::{Client, PROTOCOL, Revision, Submission};
 use std::cell::OnceCell;
 use std::collections::HashMap;
@@ -35,7 +35,7 @@ pub async fn prepare(path: &Path, place: &Place, device: Option<String>) -> Resu
     };
     let plan = |everything| {
         tokio::task::block_in_place(|| {
-            planner::plan(&sweep, &Timing { device: device.clone(), everything }, open_models)
+            planner::plan(&sweep, &Timing { device: device.clone(), everything }, &DataSets, open_models)
         })
     };
 

@@ -52,6 +52,11 @@ impl StoredSweep {
         node.resolve(|other| self.outputs.get(&other))
     }
 
+    /// The keys of a cell's task, as the sweep file gave them.
+    pub fn task_settings(&self, job: &str) -> serde_json::Value {
+        self.plan.cells.iter().find(|cell| cell.job == job).map(|cell| cell.labels.settings["task"].clone()).unwrap_or_default()
+    }
+
     /// What the first shard of a job reads under a name, if that exists yet.
     pub fn input_of(&self, job: &str, name: &str) -> Option<Digest> {
         match self.plan.nodes.iter().find(|node| node.job == job)?.inputs.get(name)? {
@@ -67,7 +72,10 @@ pub async fn holding(place: &Place, digest: Digest, scratch: &std::path::Path) -
         Place::Folder(lab) => Ok(lab.artifacts()),
         Place::Remote(_) => {
             let artifacts = Artifacts::at(scratch);
-            place.connect().await?.download(digest, &artifacts).await.map(|()| artifacts)
+            if !artifacts.contains(digest) {
+                place.connect().await?.download(digest, &artifacts).await?;
+            }
+            Ok(artifacts)
         }
     }
 }

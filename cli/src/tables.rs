@@ -55,7 +55,7 @@ pub async fn results(place: &Place, options: ResultsOptions) -> Result<()> {
 async fn warn_of_missing(selection: &Selection<'_>) -> Result<()> {
     let sql = "
         SELECT count(*) || ' cells are not finished; `prefixlab status` says why'
-        FROM (SELECT sweep, number AS revision, latest, model, task, seed, prefix, attack, defence FROM _cells
+        FROM (SELECT sweep, number AS revision, latest, model, task, seed, prefix, attack, defence, variant FROM _cells
               WHERE role = 'test' AND rows IS NULL)
         WHERE SELECTED HAVING count(*) > 0";
     selection.column(sql).await?.iter().for_each(|warning| note!("{warning}"));

@@ -1,7 +1,7 @@
 //! The top layer's attention, and how much each of its weights matters.
 
-use crate::classifier::{Classifier, probabilities};
-use crate::gpt2::Pass;
+use crate::classifier::Classifier;
+use crate::model::Pass;
 use crate::pack::{Pack, Sequence, Sharing};
 use crate::runtime::{download, gradient};
 use anyhow::{Context, Result};
@@ -12,7 +12,6 @@ use tch::{Kind, Tensor};
 
 /// For one input. Each matrix is from each of its tokens to each; the prefix's columns are left out.
 pub struct Maps {
-    pub probabilities: Vec<f32>,
     /// The mean over the heads.
     pub attention: Matrix,
     /// The mean over the heads of |a · ∂d/∂a|, with d as in [`certainty`].
@@ -20,14 +19,14 @@ pub struct Maps {
 }
 
 /// The sum over a pack's positions of d: the largest next-token probability, or at the answer that of the predicted
-/// class. In the top layer each row of weights reaches its own position alone, so one backward pass serves them all.
+/// class's first token. In the top layer each row of weights reaches its own position alone, so one backward pass serves them all.
 pub fn certainty(classifier: &Classifier, pack: &Pack, states: &Tensor) -> Tensor {
     let model = classifier.model;
     let largest = |logits: Tensor| logits.softmax(-1, Kind::Float).amax(-1, false).sum(Kind::Float);
     let each = pack.spans.iter().map(|span| {
         let own = states.narrow(0, span.reads.start as i64, span.reads.len() as i64);
         let [before, answer] = own.split_with_sizes([span.reads.len() as i64 - 1, 1], 0).try_into().expect("two sizes");
-        largest(model.logits(&before, &model.embeddings())) + largest(classifier.logits_at(&answer))
+        largest(model.logits(&before, model.output_embeddings())) + largest(classifier.logits_at(&answer))
     });
     each.sum()
 }
@@ -52,12 +51,7 @@ pub fn maps(classifier: &Classifier, context: &Tensor, inputs: &[&[u32]]) -> Res
                 let heads = all.detach().get(index as i64).narrow(1, 0, count as i64).narrow(2, length, count as i64);
                 download::<f32>(&heads.mean_dim(0, false, Kind::Float)).chunks(count).map(Vec::from).collect()
             };
-            let logits = classifier.logits_at(&output.last().detach().narrow(0, span.reads.end as i64 - 1, 1));
-            all.push(Maps {
-                probabilities: probabilities(&logits)?.concat(),
-                attention: own(&weights),
-                importance: own(&effect),
-            });
+            all.push(Maps { attention: own(&weights), importance: own(&effect) });
         }
     }
     Ok(all)

@@ -1,15 +1,20 @@
-//! A frozen model as a classifier: the class is the label word with the highest logit at the answer position.
+//! A frozen model as a classifier: the class is the label word with the highest logit at the answer position, or where
+//! labels start alike the one whose tokens are likeliest together.
 
 use crate::Progress;
-use crate::gpt2::Gpt2;
+use crate::model::Model;
 use crate::pack::{Pack, Sequence, Sharing, in_given_order};
 use crate::prefix::Prefix;
 use crate::runtime::{download, pick, upload};
+use crate::whole_labels::WholeLabels;
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 use prefixlab_experiment::methods::Loss;
 use prefixlab_models::Encoded;
 use tch::{Kind, Tensor};
+
+/// Bounds the memory that reading whole labels takes.
+const NODES_AT_A_TIME: usize = 16_384;
 
 /// An input and its gold class.
 #[derive(Clone)]
@@ -19,28 +24,47 @@ pub struct Labelled {
 }
 
 pub struct Classifier<'m> {
-    pub model: &'m Gpt2,
+    pub model: &'m Model,
     /// Each label's tokens.
     pub labels: Vec<Vec<u32>>,
     /// The embeddings of their first ones.
     head: Tensor,
+    whole_labels: Option<WholeLabels>,
 }
 
 impl<'m> Classifier<'m> {
-    pub fn new(model: &'m Gpt2, labels: &[Vec<u32>]) -> Classifier<'m> {
+    pub fn new(model: &'m Model, labels: &[Vec<u32>]) -> Classifier<'m> {
         let first_tokens = labels.iter().map(|tokens| i64::from(tokens[0])).collect_vec();
-        let head = pick(&model.embeddings(), &upload(&first_tokens, model.runtime.device));
-        Classifier { model, labels: labels.into(), head }
+        let head = pick(model.output_embeddings(), &upload(&first_tokens, model.runtime.device));
+        let whole_labels = WholeLabels::new(model, labels);
+        if whole_labels.is_some() {
+            model.head();
+        }
+        Classifier { model, labels: labels.into(), head, whole_labels }
     }
 
-    /// `[reads, classes]`
+    pub fn reads_whole_labels(&self) -> bool {
+        self.whole_labels.is_some()
+    }
+
+    /// `[reads, classes]`, by the labels' first tokens.
     pub fn logits_at(&self, last_state: &Tensor) -> Tensor {
         self.model.logits(last_state, &self.head)
     }
 
     /// `[sequences, classes]`, for at least one sequence.
     pub fn logits(&self, contexts: &Tensor, sequences: &[Sequence], progress: Progress) -> Result<Tensor> {
-        self.read(contexts, sequences, progress, |state, _| self.logits_at(state))
+        let Some(labels) = &self.whole_labels else {
+            return self.read(contexts, sequences, progress, |state, _| self.logits_at(state));
+        };
+        let (size, mut scores) = (NODES_AT_A_TIME.div_ceil(labels.nodes()), Vec::new());
+        for inputs in sequences.chunks(size) {
+            let (tokens, done) = (labels.extended(inputs), scores.len() * size);
+            let nodes = tokens.iter().enumerate().map(|(index, tokens)| Sequence { tokens, ..inputs[index / labels.nodes()].clone() });
+            let within = |share: f64| progress((done as f64 + share * inputs.len() as f64) / sequences.len() as f64);
+            scores.push(labels.scores(&self.read(contexts, &nodes.collect_vec(), &within, |state, _| labels.read(self.model, state))?));
+        }
+        Ok(Tensor::cat(&scores, 0))
     }
 
     /// `[rows]`: the loss of each gold class, among the labels or among all tokens.
@@ -93,11 +117,16 @@ impl<'m> Classifier<'m> {
             return Ok(Vec::new());
         }
         let sequences = prefix.sequences(rows.iter().map(|row| &row.input.ids[..]));
-        let each = self.read(&prefix.keys_values, &sequences, progress, |state, pack| {
-            let gold = pack.spans.iter().map(|span| rows[span.sequence].label).collect_vec();
-            let is_right = self.logits_at(state).argmax(1, false).eq_tensor(&self.classes(gold.iter().copied()));
-            Tensor::stack(&[self.losses_at(state, &gold, loss), is_right.to_kind(Kind::Float)], 1)
-        })?;
+        let judged = |losses: Tensor, logits: Tensor, gold: Tensor| Tensor::stack(&[losses, logits.argmax(1, false).eq_tensor(&gold).to_kind(Kind::Float)], 1);
+        let each = if loss == Loss::Labels || self.reads_whole_labels() {
+            let (logits, gold) = (self.logits(&prefix.keys_values, &sequences, progress)?, self.classes(rows.iter().map(|row| row.label)));
+            judged(cross_entropy(&logits, &gold), logits, gold)
+        } else {
+            self.read(&prefix.keys_values, &sequences, progress, |state, pack| {
+                let gold = pack.spans.iter().map(|span| rows[span.sequence].label).collect_vec();
+                judged(self.losses_at(state, &gold, loss), self.logits_at(state), self.classes(gold))
+            })?
+        };
         let parts = each.split_with_sizes(groups.iter().map(|group| group.len() as i64).collect_vec(), 0);
         let means = parts.iter().map(|part| part.mean_dim(0, false, Kind::Double)).collect_vec();
         Ok(download(&Tensor::cat(&means, 0)).into_iter().tuples().collect())

@@ -33,9 +33,9 @@ impl Tables {
         };
         let windows = |table: Tensor| table.unfold(0, config.width as i64, 1);
         Tables {
-            embeddings: windows(table(config.embd_pdrop, config.width)),
-            residuals: windows(table(config.resid_pdrop, config.width)),
-            attention: table(config.attn_pdrop, config.heads * config.positions),
+            embeddings: windows(table(config.dropout.embeddings, config.width)),
+            residuals: windows(table(config.dropout.residuals, config.width)),
+            attention: table(config.dropout.attention, config.heads * config.positions),
             layers: config.layers,
             positions: config.positions,
         }

@@ -1,14 +1,15 @@
 //! Frozen language models on libtorch, and everything that is done to a prefix.
 //!
-//! There is one forward pass, [`gpt2::Gpt2::forward`]. It takes a [`pack::Pack`]: sequences laid end to end, each
+//! There is one forward pass, [`model::Model::forward`]. It takes a [`pack::Pack`]: sequences laid end to end, each
 //! naming the keys and values that it attends to first. Scoring, training, collection, robust tuning and trigger
 //! gradients differ only in what they put in the pack, how deep they go, and what they differentiate.
 
 mod adam;
 pub mod attention_maps;
+mod blocks;
 pub mod classifier;
 pub mod dropout;
-pub mod gpt2;
+pub mod model;
 mod kernels;
 pub mod manifold;
 pub mod pack;
@@ -17,6 +18,7 @@ pub mod robust;
 pub mod runtime;
 pub mod training;
 pub mod triggers;
+mod whole_labels;
 
 pub use kernels::{Kernels, bridge::libtorch_version};
 

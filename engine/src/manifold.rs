@@ -2,10 +2,10 @@
 
 use crate::Progress;
 use crate::classifier::{Classifier, Labelled};
-use crate::gpt2::{Gpt2, Pass};
+use crate::model::{Model, Pass};
 use crate::pack::{Pack, Sharing};
 use crate::prefix::Prefix;
-use crate::runtime::{download, from_array, to_array};
+use crate::runtime::{download, from_array, pick, to_array};
 use anyhow::{Context, Result, ensure};
 use prefixlab_experiment::{digest::Digest, methods::Collection};
 use prefixlab_models::tensor_file::{self, Arrays};
@@ -29,49 +29,59 @@ struct Moments {
 
 /// The pass in which activations are collected. bf16's noise would land in the small directions, which are the ones
 /// that the tuning loss reads.
-pub fn collecting_pass(model: &Gpt2, collection: Collection) -> Pass<'static> {
+fn collecting_pass(model: &Model, collection: Collection) -> Pass<'static> {
     Pass { exact_blocks: collection.blocks.0, ..model.whole() }
 }
 
-/// Returns the manifold, and how many of the rows were correct.
-pub fn collect(
-    classifier: &Classifier,
-    prefix: &Prefix,
-    rows: &[Labelled],
+/// Sums up activations, some rows at a time.
+pub struct Collector<'a> {
+    classifier: &'a Classifier<'a>,
+    prefix: &'a Prefix,
     collection: Collection,
-    progress: Progress,
-) -> Result<(Manifold, usize)> {
-    let _no_grad = tch::no_grad_guard();
-    let model = classifier.model;
-    let zeros = |shape: &[i64]| Tensor::zeros(shape, (Kind::Double, model.runtime.device));
-    let width = model.config.width as i64;
-    let mut blocks: Vec<_> =
-        (0..collection.blocks.0).map(|_| Moments { sum: zeros(&[width]), products: zeros(&[width, width]) }).collect();
-    let (mut correct, mut seen) = (zeros(&[]), 0);
+    blocks: Vec<Moments>,
+    correct: Tensor,
+}
 
-    let sequences = prefix.sequences(rows.iter().map(|row| &row.input.ids[..]));
-    for pack in Pack::all(&sequences, Sharing::Starts, model.runtime) {
-        let output = model.forward(&pack, &prefix.keys_values, collecting_pass(model, collection));
-        let gold = classifier.classes(pack.spans.iter().map(|span| rows[span.sequence].label));
-        let is_correct = classifier.logits_at(output.last()).argmax(1, false).eq_tensor(&gold).to_kind(Kind::Double);
-        correct += is_correct.sum(Kind::Double);
-        for (moments, h) in blocks.iter_mut().zip(&output.states) {
-            let h = h.to_kind(Kind::Double) * is_correct.unsqueeze(1);
-            moments.sum += h.sum_dim_intlist(0, false, Kind::Double);
-            let _ = moments.products.addmm_(&h.tr(), &h);
-        }
-        seen += pack.spans.len();
-        progress(seen as f64 / rows.len() as f64)?;
+impl<'a> Collector<'a> {
+    pub fn new(classifier: &'a Classifier, prefix: &'a Prefix, collection: Collection) -> Collector<'a> {
+        let (model, width) = (classifier.model, classifier.model.config.width as i64);
+        model.prepare(collecting_pass(model, collection), false);
+        let zeros = |shape: &[i64]| Tensor::zeros(shape, (Kind::Double, model.runtime.device));
+        let blocks = (0..collection.blocks.0).map(|_| Moments { sum: zeros(&[width]), products: zeros(&[width, width]) });
+        Collector { classifier, prefix, collection, blocks: blocks.collect(), correct: zeros(&[]) }
     }
 
-    let correct = correct.double_value(&[]);
-    ensure!(
-        correct >= 2.0,
-        "the prefix classifies {correct} training rows correctly, too few for a manifold; train it longer"
-    );
-    let subspaces =
-        blocks.iter().map(|moments| principal_subspace(moments, correct, collection.share.0, model.runtime.device));
-    Ok((Manifold(subspaces.collect()), correct as usize))
+    pub fn add(&mut self, rows: &[Labelled], progress: Progress) -> Result<()> {
+        let (_no_grad, classifier, context) = (tch::no_grad_guard(), self.classifier, &self.prefix.keys_values);
+        let (model, sequences) = (classifier.model, self.prefix.sequences(rows.iter().map(|row| &row.input.ids[..])));
+        // Whole labels take passes of their own, and then this one need go no deeper than the collected blocks.
+        let logits = classifier.reads_whole_labels().then(|| classifier.logits(context, &sequences, progress)).transpose()?;
+        let depth = if logits.is_some() { self.blocks.len() } else { model.config.layers };
+        let mut seen = if logits.is_some() { rows.len() } else { 0 };
+        for pack in Pack::all(&sequences, Sharing::Starts, model.runtime) {
+            let output = model.forward(&pack, context, Pass { depth, ..collecting_pass(model, self.collection) });
+            let own = || pack.spans.iter().map(|span| span.sequence);
+            let logits = logits.as_ref().map_or_else(|| classifier.logits_at(output.last()), |all| pick(all, &classifier.classes(own())));
+            let is_correct = logits.argmax(1, false).eq_tensor(&classifier.classes(own().map(|row| rows[row].label))).to_kind(Kind::Double);
+            self.correct += is_correct.sum(Kind::Double);
+            for (moments, h) in self.blocks.iter_mut().zip(&output.states) {
+                let h = h.to_kind(Kind::Double) * is_correct.unsqueeze(1);
+                moments.sum += h.sum_dim_intlist(0, false, Kind::Double);
+                let _ = moments.products.addmm_(&h.tr(), &h);
+            }
+            seen = rows.len().min(seen + pack.spans.len());
+            progress(seen as f64 / rows.len() as f64)?;
+        }
+        Ok(())
+    }
+
+    /// The manifold, and how many of the rows were correct.
+    pub fn finish(self) -> Result<(Manifold, usize)> {
+        let (correct, device) = (self.correct.double_value(&[]), self.classifier.model.runtime.device);
+        ensure!(correct >= 2.0, "the prefix classifies {correct} training rows correctly, too few for a manifold; train it longer");
+        let subspaces = self.blocks.iter().map(|moments| principal_subspace(moments, correct, self.collection.share.0, device));
+        Ok((Manifold(subspaces.collect()), correct as usize))
+    }
 }
 
 /// The right singular vectors of the centred activations, as many as it takes for the singular values (not their
@@ -102,7 +112,7 @@ impl Manifold {
         tensor_file::write(&arrays, &weights)
     }
 
-    pub fn parse(bytes: &[u8], model: &Gpt2, weights: Digest) -> Result<Manifold> {
+    pub fn parse(bytes: &[u8], model: &Model, weights: Digest) -> Result<Manifold> {
         let (arrays, made_on) = tensor_file::read(bytes).context("cannot read the manifold")?;
         let (width, layers, device) = (model.config.width, model.config.layers, model.runtime.device);
         let mut subspaces = Vec::new();

@@ -1,4 +1,4 @@
-use crate::gpt2::Gpt2;
+use crate::model::Model;
 use crate::pack::Sequence;
 use crate::runtime::{download, upload};
 use prefixlab_experiment::methods::Answer;
@@ -13,7 +13,7 @@ pub struct Prefix {
 }
 
 impl Prefix {
-    pub fn new(file: &PrefixFile, model: &Gpt2) -> Prefix {
+    pub fn new(file: &PrefixFile, model: &Model) -> Prefix {
         let shape = [file.length as i64, model.config.layers as i64, -1];
         Prefix { keys_values: upload(&file.values, model.runtime.device).view(shape), answer: file.answer }
     }

@@ -4,7 +4,7 @@
 use crate::Progress;
 use crate::adam::{Step, Trained};
 use crate::classifier::{Classifier, probabilities};
-use crate::gpt2::Pass;
+use crate::model::Pass;
 use crate::kernels::linear::Linear;
 use crate::manifold::Manifold;
 use crate::pack::{Pack, Sequence, Sharing, in_given_order};

@@ -24,7 +24,7 @@ impl Runtime {
                 // since no symbol of it is named.
                 let library = unsafe { libloading::Library::new("libtorch_cuda.so") };
                 std::mem::forget(
-                    library.context("libtorch's CUDA libraries do not load; run `make build` on this machine")?,
+                    library.context("libtorch's CUDA libraries do not load; `prefixlab doctor` says how to install them")?,
                 );
                 ensure!(
                     index < tch::Cuda::device_count() as usize,

@@ -1,11 +1,11 @@
 //! The rewrites of each row's text, and the user's file of them.
 
-use crate::json_lines;
+use crate::data::text::{self, lines};
 use crate::rows::Example;
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use std::{collections::HashMap, path::Path};
+use std::{collections::HashMap, io::BufReader, path::Path};
 
 pub const MAX_CANDIDATES: usize = 10;
 
@@ -46,7 +46,7 @@ struct Line {
 pub fn read(path: &Path, rows: &[Example], rows_in_file: usize) -> Result<HashMap<u32, Vec<String>>> {
     let clean: HashMap<_, _> = rows.iter().map(|it| (it.row, it.text.trim())).collect();
     let mut found = HashMap::new();
-    json_lines::read(path, |line, _| {
+    let mut add = |line: &str| {
         let Line { id, text, candidates } = serde_json::from_str(line).map_err(|error| {
             let cause = error.to_string().replace(" at line 1 column", " at column");
             anyhow!(r#"{cause}; write each row as {{"id": 1, "text": "…", "candidates": ["…"]}}"#)
@@ -63,6 +63,10 @@ pub fn read(path: &Path, rows: &[Example], rows_in_file: usize) -> Result<HashMa
         ensure!(candidates.len() <= MAX_CANDIDATES, "more than {MAX_CANDIDATES} candidates; keep the first ones");
         ensure!(found.insert(row, candidates).is_none(), "the id {row} is repeated; join the two lines");
         Ok(())
-    })?;
+    };
+    for (number, line) in lines(BufReader::new(text::decoded(text::open(path)?, None))) {
+        line.and_then(|line| add(&line)).with_context(|| format!("{}, line {number}", path.display()))?;
+    }
+    ensure!(!found.is_empty(), "{} has no rows; write one JSON object per line", path.display());
     Ok(found)
 }

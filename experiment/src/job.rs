@@ -129,7 +129,6 @@ impl Spec {
 
 pub const CONFIG: &str = "config";
 pub const TOKENIZER: &str = "tokenizer";
-pub const WEIGHTS: &str = "weights";
 pub const TRAIN: &str = "train";
 pub const DEV: &str = "dev";
 pub const ROWS: &str = "rows";
@@ -144,6 +143,16 @@ pub const CANDIDATES: &str = "candidates";
 pub const FILE: &str = "file";
 pub const SCORED: &str = "scored";
 pub const STEP_SIZE: &str = "step-size";
+
+/// One of the files of a model's weights.
+pub fn weights(part: usize) -> String {
+    if part == 0 { "weights".into() } else { numbered("weights", &[part]) }
+}
+
+/// Whether an input is one of a model's files.
+pub fn is_of_model(name: &str) -> bool {
+    [CONFIG, TOKENIZER].contains(&name) || name.starts_with(&weights(0))
+}
 
 /// `numbered("prefix", &[2, 0])` is `prefix.2.0`.
 pub fn numbered(name: &str, numbers: &[usize]) -> String {

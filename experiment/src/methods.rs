@@ -2,16 +2,20 @@
 
 use crate::template::Template;
 use crate::values::{Count, NonNegative, Share};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Task {
     pub template: Template,
     pub labels: Vec<String>,
+    /// The most that are read of each text.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_tokens: Option<usize>,
 }
 
 /// Where the class is read.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Answer {
     /// At an added all-zero embedding, the paper's [ANS].
@@ -45,7 +49,7 @@ pub struct Training {
     pub adversary: Option<Pgd>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Parameters {
     /// The prefix itself.
@@ -54,7 +58,7 @@ pub enum Parameters {
     Network,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Loss {
     Labels,
@@ -62,7 +66,7 @@ pub enum Loss {
     Vocabulary,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Keep {
     Best,
@@ -77,7 +81,7 @@ pub struct Pgd {
     pub ball: Ball,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Ball {
     Word,
@@ -102,7 +106,7 @@ impl Training {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Profile {
     /// Edits spans of the original text, and leaves the rest alone.
@@ -133,21 +137,37 @@ pub struct TriggerSearch {
     pub ban: Vec<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
 pub struct Pwws {
     pub profile: Profile,
     /// Stands in for a word while its saliency is measured.
     pub placeholder: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
 pub struct Viper {
     pub table: LookAlikes,
+    /// With which each letter is replaced.
     pub probability: Share,
+    /// The most draws for one row.
     pub generations: Count,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+impl Default for Pwws {
+    fn default() -> Pwws {
+        Pwws { profile: Profile::Standard, placeholder: "[UNK]".into() }
+    }
+}
+
+impl Default for Viper {
+    fn default() -> Viper {
+        Viper { table: LookAlikes::Eces, probability: Share(0.3), generations: Count(120) }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum LookAlikes {
     /// One for each letter, as in the paper.
@@ -206,7 +226,7 @@ pub struct Tuning {
     pub centre: Centre,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Centre {
     /// On the batch's own mean. A batch of one row is not centred.

@@ -1,8 +1,9 @@
-//! A model's weights, mapped from its safetensors file.
+//! A model's weights, mapped from its safetensors files.
 
 use crate::Config;
 use anyhow::{Context, Result, bail, ensure};
 use memmap2::{Mmap, UncheckedAdvice};
+use prefixlab_experiment::digest::Digest;
 use safetensors::{Dtype, SafeTensors};
 use std::collections::HashMap;
 use std::{fs::File, ops::Range, path::Path};
@@ -32,45 +33,55 @@ pub struct Stored<'a> {
 }
 
 pub struct Checkpoint {
-    file: Mmap,
-    tensors: HashMap<String, (Format, Vec<usize>, Range<usize>)>,
+    files: Vec<Mmap>,
+    /// With the file that holds each, and where.
+    tensors: HashMap<String, (Format, Vec<usize>, usize, Range<usize>)>,
 }
 
 impl Checkpoint {
-    /// Refuses a file that lacks a tensor of `config`, or has it in another shape.
-    pub fn open(path: &Path, config: &Config) -> Result<Checkpoint> {
-        Self::map(path, config).with_context(|| path.display().to_string())
+    /// Refuses files that lack a tensor of `config`, or have it in another shape.
+    pub fn open(paths: &[impl AsRef<Path>], config: &Config) -> Result<Checkpoint> {
+        let (mut checkpoint, expected) = (Checkpoint { files: Vec::new(), tensors: HashMap::new() }, config.tensors());
+        for path in paths.iter().map(AsRef::as_ref) {
+            checkpoint.add(path, &expected).with_context(|| path.display().to_string())?;
+        }
+        match expected.iter().find(|(name, _)| !checkpoint.has(name)) {
+            Some((name, _)) => bail!("the tensor `{name}` is missing; are these the weights of config.json?"),
+            None => Ok(checkpoint),
+        }
     }
 
-    fn map(path: &Path, config: &Config) -> Result<Checkpoint> {
+    fn add(&mut self, path: &Path, expected: &[(String, Vec<usize>)]) -> Result<()> {
         // SAFETY: the file is only read. Like every loader that maps weights, we rely on nobody rewriting it meanwhile.
         let file = unsafe { Mmap::map(&File::open(path)?) }?;
-        let (header, stored) =
-            SafeTensors::read_metadata(&file).context("not a whole safetensors file; fetch it again")?;
+        let (header, stored) = SafeTensors::read_metadata(&file).context("not a whole safetensors file; fetch it again")?;
         let data = size_of::<u64>() + header;
-        let mut tensors = HashMap::new();
-        for (name, shape) in config.tensors() {
-            let info = stored.info(&name).or_else(|| stored.info(&format!("transformer.{name}")));
-            let info =
-                info.with_context(|| format!("the tensor `{name}` is missing; are these the weights of config.json?"))?;
-            ensure!(
-                info.shape == shape,
-                "`{name}` should have the shape {shape:?} by config.json, but has {:?}",
-                info.shape
-            );
+        for (name, shape) in expected {
+            let Some(info) = ["", "transformer.", "model."].iter().find_map(|start| stored.info(&format!("{start}{name}"))) else { continue };
+            ensure!(info.shape == *shape, "`{name}` should have the shape {shape:?} by config.json, but has {:?}", info.shape);
             let bytes = data + info.data_offsets.0..data + info.data_offsets.1;
-            tensors.insert(name.clone(), (Format::of(&name, info.dtype)?, shape, bytes));
+            self.tensors.insert(name.clone(), (Format::of(name, info.dtype)?, shape.clone(), self.files.len(), bytes));
         }
-        Ok(Checkpoint { file, tensors })
+        self.files.push(file);
+        Ok(())
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.tensors.contains_key(name)
     }
 
     /// Lends a tensor that [`Config::tensors`] names, and then lets its pages go, so that the file does not count
     /// towards the process's memory.
     pub fn with<T>(&self, name: &str, copy: impl FnOnce(Stored) -> T) -> T {
-        let (format, shape, bytes) = &self.tensors[name];
-        let copied = copy(Stored { format: *format, shape, bytes: &self.file[bytes.clone()] });
+        let (format, shape, file, bytes) = &self.tensors[name];
+        let copied = copy(Stored { format: *format, shape, bytes: &self.files[*file][bytes.clone()] });
         // SAFETY: the mapping is read-only and backed by a file, so dropped pages read the same when touched again.
-        let _ = unsafe { self.file.unchecked_advise(UncheckedAdvice::DontNeed) };
+        let _ = unsafe { self.files[*file].unchecked_advise(UncheckedAdvice::DontNeed) };
         copied
     }
+}
+
+/// What names a model's weights, however many files hold them.
+pub fn identity(files: &[Digest]) -> Digest {
+    if let [only] = files { *only } else { Digest::of(&files.iter().flat_map(|file| file.bytes()).collect::<Vec<_>>()) }
 }

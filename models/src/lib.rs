@@ -1,22 +1,24 @@
 //! Finds a model, and reads what can be read of it without libtorch: its configuration, its tokenizer, and the
 //! shapes of its tensors.
 
+pub mod adapter;
 mod checkpoint;
 mod config;
-mod hub;
+pub mod hub;
 mod prefix_file;
 pub mod tensor_file;
 pub mod tiny;
 mod tokens;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use prefixlab_experiment::digest::Digest;
 use prefixlab_experiment::methods::{Answer, Task};
 use prefixlab_experiment::planner::{ImportedPrefix, ModelFacts, ModelFiles};
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-pub use checkpoint::{Checkpoint, Format, Stored};
-pub use config::Config;
+pub use checkpoint::{Checkpoint, Format, Stored, identity};
+pub use config::{Config, Family};
 pub use prefix_file::PrefixFile;
 pub use tokens::{Encoded, Encoder, MARKER, Tokenizer};
 
@@ -40,24 +42,46 @@ impl LocalModel {
         let config = Config::read(&config_path)?;
         let tokenizer_path = location.file("tokenizer.json")?;
         let tokenizer = Tokenizer::read(&tokenizer_path, &config)?;
-        let weights_path = location.file("model.safetensors")?;
-        Checkpoint::open(&weights_path, &config)?;
+        let weights = weight_files(location)?;
+        Checkpoint::open(&weights, &config)?;
 
         let hashed = |path: PathBuf| -> Result<_> {
             Ok((Digest::of_file(&path).with_context(|| format!("cannot read {}", path.display()))?, path))
         };
-        let files = vec![hashed(config_path)?, hashed(tokenizer_path)?, hashed(weights_path)?];
+        let files = [config_path, tokenizer_path].into_iter().chain(weights).map(hashed).collect::<Result<Vec<_>>>()?;
         let facts = ModelFacts {
             name: name.into(),
             config: files[0].0,
             tokenizer: files[1].0,
-            weights: files[2].0,
+            weights: files[2..].iter().map(|(digest, _)| *digest).collect(),
             layers: config.layers,
             width: config.width,
+            block_weights: config.block_weights(),
             vocabulary: config.vocabulary,
         };
         Ok(LocalModel { facts, config, tokenizer, files })
     }
+}
+
+/// One file, or the shards that an index lists.
+fn weight_files(location: &hub::Location) -> Result<Vec<PathBuf>> {
+    const WHOLE: &str = "model.safetensors";
+    const INDEX: &str = "model.safetensors.index.json";
+    #[derive(serde::Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+    for at_hand in [true, false] {
+        if let Some(whole) = location.find(WHOLE, at_hand)? {
+            return Ok(vec![whole]);
+        }
+        let Some(path) = location.find(INDEX, at_hand)? else { continue };
+        let index: Index = serde_json::from_slice(&std::fs::read(&path)?).with_context(|| format!("{} is damaged; fetch it again", path.display()))?;
+        let names = BTreeSet::from_iter(index.weight_map.into_values());
+        ensure!(names.iter().all(|name| !name.contains('/')), "{} names a file outside its folder", path.display());
+        return names.iter().map(|name| location.file(name)).collect();
+    }
+    location.file(WHOLE).map(|whole| vec![whole])
 }
 
 impl ModelFiles for LocalModel {
@@ -65,16 +89,15 @@ impl ModelFiles for LocalModel {
         &self.facts
     }
 
-    fn check_task(&self, task: &Task, reserved: usize) -> Result<()> {
-        Encoder::new(&self.tokenizer, task, reserved, Answer::Marker).map(drop)
+    fn check_task(&self, task: &Task, reserved: usize) -> Result<bool> {
+        Encoder::new(&self.tokenizer, task, reserved, Answer::Marker).map(|encoder| encoder.reads_whole_labels())
     }
 
     fn import_prefix(&self, path: &Path, answer: Option<Answer>) -> Result<ImportedPrefix> {
-        let mut prefix = PrefixFile::read(path, &self.config, self.facts.weights)?;
+        let ((path, is_from_peft), weights) = (adapter::tensor_file(path)?, identity(&self.facts.weights));
         // Plain PEFT has no marker, and a prefix that never saw one cannot be read at one.
-        let is_from_peft = path.with_file_name("adapter_config.json").exists();
-        prefix.answer = answer.unwrap_or(if is_from_peft { Answer::LastToken } else { prefix.answer });
-        let bytes = prefix.to_bytes(self.facts.weights)?;
-        Ok(ImportedPrefix { bytes, length: prefix.length, answer: prefix.answer })
+        let mut prefix = PrefixFile::read(&path, &self.config, weights, if is_from_peft { Answer::LastToken } else { Answer::Marker })?;
+        prefix.answer = answer.unwrap_or(prefix.answer);
+        Ok(ImportedPrefix { path, bytes: prefix.to_bytes(weights)?, length: prefix.length, answer: prefix.answer })
     }
 }

@@ -22,7 +22,8 @@ struct Metadata {
 }
 
 impl PrefixFile {
-    pub fn read(path: &Path, config: &Config, weights: Digest) -> Result<PrefixFile> {
+    /// `answer` applies to a file that does not say where it is read.
+    pub fn read(path: &Path, config: &Config, weights: Digest, answer: Answer) -> Result<PrefixFile> {
         let cannot_read =
             || format!("cannot read the prefix {} (paths are relative to the sweep file)", path.display());
         let limit = config.positions * config.prefix_width() * size_of::<f32>() + (1 << 20);
@@ -33,10 +34,14 @@ impl PrefixFile {
             path.display()
         );
         let bytes = std::fs::read(path).with_context(cannot_read)?;
-        PrefixFile::parse(&bytes, config, weights).with_context(|| path.display().to_string())
+        PrefixFile::parse_or(&bytes, config, weights, answer).with_context(|| path.display().to_string())
     }
 
     pub fn parse(bytes: &[u8], config: &Config, weights: Digest) -> Result<PrefixFile> {
+        PrefixFile::parse_or(bytes, config, weights, Answer::Marker)
+    }
+
+    fn parse_or(bytes: &[u8], config: &Config, weights: Digest, answer: Answer) -> Result<PrefixFile> {
         let (mut arrays, metadata) = tensor_file::read::<Metadata>(bytes)?;
         let Some(Array { shape, values }) = arrays.remove(TENSOR) else {
             bail!(
@@ -44,7 +49,7 @@ impl PrefixFile {
                 Vec::from_iter(arrays.keys().take(5))
             );
         };
-        let (layers, width, expected) = (config.layers, config.width, config.prefix_width());
+        let (layers, width, expected) = (config.layers, config.key_width(), config.prefix_width());
         ensure!(
             matches!(shape[..], [length, found] if length > 0 && found == expected),
             "the prefix has the wrong shape: expected [length, {expected}] ({layers} layers x 2 x {width}), found {shape:?}; \
@@ -55,7 +60,7 @@ impl PrefixFile {
         Ok(PrefixFile {
             length: shape[0],
             values,
-            answer: metadata.map(|metadata| metadata.answer).unwrap_or_default(),
+            answer: metadata.map_or(answer, |metadata| metadata.answer),
         })
     }
 

@@ -1,4 +1,4 @@
-//! A seeded, two-class toy world for tests: a GPT-2 of a few thousand weights, its tokenizer, and reviews to classify.
+//! A seeded, two-class toy world for tests: a model of a few thousand weights, its tokenizer, and reviews to classify.
 
 use crate::Config;
 use crate::tensor_file::{self, Array};
@@ -17,6 +17,8 @@ const FILLERS: [&str; 8] = ["the", "movie", "story", "was", "quite", "acting", "
 
 #[derive(Clone, Copy)]
 pub struct Tiny {
+    /// A `model_type`. All but GPT-2 have a start token, and one key head for every two heads.
+    pub architecture: &'static str,
     pub layers: usize,
     pub width: usize,
     pub inner: usize,
@@ -27,7 +29,7 @@ pub struct Tiny {
 
 impl Default for Tiny {
     fn default() -> Tiny {
-        Tiny { layers: 3, width: 48, inner: 192, heads: 2, positions: 128, seed: 1 }
+        Tiny { architecture: "gpt2", layers: 3, width: 48, inner: 192, heads: 2, positions: 128, seed: 1 }
     }
 }
 
@@ -35,23 +37,29 @@ impl Tiny {
     /// Writes a folder like the one that `save_pretrained` leaves.
     pub fn write(&self, folder: &Path) -> Result<()> {
         fs::create_dir_all(folder)?;
-        let vocabulary = write_tokenizer(&folder.join("tokenizer.json"))?;
-        let config = json!({
+        let vocabulary = write_tokenizer(&folder.join("tokenizer.json"), self.architecture != "gpt2")?;
+        let llama = json!({
+            "model_type": self.architecture, "num_hidden_layers": self.layers, "hidden_size": self.width,
+            "intermediate_size": self.inner, "num_attention_heads": 2 * self.heads, "num_key_value_heads": self.heads,
+            "head_dim": 20, "max_position_embeddings": self.positions, "vocab_size": vocabulary,
+            "eos_token_id": [vocabulary - 1], "attention_dropout": 0.1,
+        });
+        let gpt2 = json!({
             "model_type": "gpt2", "n_layer": self.layers, "n_head": self.heads, "n_embd": self.width,
             "n_inner": self.inner,
             "n_positions": self.positions, "vocab_size": vocabulary, "eos_token_id": vocabulary - 1,
         });
-        fs::write(folder.join("config.json"), config.to_string())?;
+        fs::write(folder.join("config.json"), if self.architecture == "gpt2" { gpt2 } else { llama }.to_string())?;
 
         let mut random = stream(self.seed, "tiny weights", &[]);
         let config = Config::read(&folder.join("config.json"))?;
-        let arrays = config.tensors().map(|(name, shape)| {
+        let arrays = config.tensors().into_iter().map(|(name, shape)| {
             let (mean, spread) = match name.as_str() {
-                "wte.weight" => (0.0, 0.5),
+                "wte.weight" | "embed_tokens.weight" | "lm_head.weight" => (0.0, 0.5),
                 "wpe.weight" => (0.0, 0.1),
                 name if name.ends_with("bias") => (0.0, 0.02),
-                name if name.contains("ln_") => (1.0, 0.1),
-                _ => (0.0, (shape[0] as f32).sqrt().recip()),
+                name if name.contains("ln_") || name.contains("norm") => (1.0, 0.1),
+                _ => (0.0, (shape[usize::from(self.architecture != "gpt2")] as f32).sqrt().recip()),
             };
             let values = (0..shape.iter().product()).map(|_| mean + spread * random.sample::<f32, _>(StandardNormal));
             (name, Array { values: values.collect(), shape })
@@ -61,7 +69,7 @@ impl Tiny {
 }
 
 /// A byte-level BPE in which each word of the toy world, with a space in front, is one token. Returns its size.
-fn write_tokenizer(path: &Path) -> Result<usize> {
+fn write_tokenizer(path: &Path, has_start: bool) -> Result<usize> {
     let mut tokens: Vec<String> =
         tokenizers::pre_tokenizers::byte_level::ByteLevel::alphabet().iter().map(char::to_string).collect();
     tokens.sort();
@@ -78,8 +86,13 @@ fn write_tokenizer(path: &Path) -> Result<usize> {
     tokens.push("<|endoftext|>".into());
     let bytes = json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": true });
     let vocabulary: Map<_, _> = tokens.iter().enumerate().map(|(id, token)| (token.clone(), id.into())).collect();
+    let parts = json!([{ "SpecialToken": { "id": "start", "type_id": 0 } }, { "Sequence": { "id": "A", "type_id": 0 } }]);
+    let start = json!({
+        "type": "TemplateProcessing", "single": parts, "pair": parts,
+        "special_tokens": { "start": { "id": "start", "ids": [tokens.len() - 1], "tokens": ["<|endoftext|>"] } },
+    });
     let tokenizer = json!({
-        "version": "1.0", "pre_tokenizer": bytes, "decoder": bytes,
+        "version": "1.0", "post_processor": has_start.then_some(start), "pre_tokenizer": bytes, "decoder": bytes,
         "added_tokens": [{
             "id": tokens.len() - 1, "content": "<|endoftext|>", "special": true,
             "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,

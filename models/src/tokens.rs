@@ -3,7 +3,8 @@
 use crate::Config;
 use anyhow::{Context, Error, Result, bail, ensure};
 use prefixlab_experiment::methods::{Answer, Task};
-use std::{collections::HashMap, path::Path};
+use std::collections::{HashMap, HashSet};
+use std::{ops::Range, path::Path};
 
 /// Stands for [ANS], which is not in the vocabulary.
 pub const MARKER: u32 = u32::MAX;
@@ -13,6 +14,8 @@ const LEAST_TEXT: usize = 8;
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     positions: usize,
+    /// What it puts before every text, such as Llama's start token.
+    start: Vec<u32>,
 }
 
 impl Tokenizer {
@@ -29,13 +32,11 @@ impl Tokenizer {
             path.display(),
             config.vocabulary
         );
-        let adds_nothing = inner.encode_fast("", true).map_err(Error::from_boxed)?.is_empty();
-        ensure!(
-            adds_nothing,
-            "{} adds a start or end token, which is not supported; use GPT-2's own tokenizer",
-            path.display()
-        );
-        Ok(Tokenizer { inner, positions: config.positions })
+        let probe = inner.encode("a", true).map_err(Error::from_boxed)?;
+        let added = probe.get_ids().iter().zip(probe.get_sequence_ids()).take_while(|(_, sequence)| sequence.is_none());
+        let start: Vec<u32> = added.map(|(&id, _)| id).collect();
+        ensure!(start.iter().all(|&id| (id as usize) < config.vocabulary), "{} starts texts with a token that the model lacks", path.display());
+        Ok(Tokenizer { inner, positions: config.positions, start })
     }
 
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
@@ -67,8 +68,10 @@ impl Tokenizer {
 /// One input of the model.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Encoded {
-    /// The trigger, the prompt, and the marker if there is one.
+    /// The start token, the trigger, the prompt and the marker, of those that there are.
     pub ids: Vec<u32>,
+    /// Where the trigger stands among them.
+    pub trigger: Range<usize>,
     /// Which of them come from the row's own texts.
     pub is_text: Vec<bool>,
     /// Whether text was dropped to fit the model.
@@ -85,7 +88,7 @@ pub struct Encoder<'a> {
     answer: Answer,
     /// Positions left for a trigger and the prompt.
     room: usize,
-    /// Each label's tokens. The first ones all differ.
+    /// Each label's tokens.
     pub labels: Vec<Vec<u32>>,
 }
 
@@ -93,16 +96,14 @@ impl<'a> Encoder<'a> {
     pub fn new(tokenizer: &'a Tokenizer, task: &'a Task, prefix_length: usize, answer: Answer) -> Result<Encoder<'a>> {
         let labels =
             task.labels.iter().map(|label| tokenizer.encode(&format!(" {label}"))).collect::<Result<Vec<_>>>()?;
-        let mut by_first_token = HashMap::new();
+        let mut by_tokens = HashMap::new();
         for (label, tokens) in task.labels.iter().zip(&labels) {
-            let first = tokens.first().with_context(|| format!("the label {label:?} has no token"))?;
-            if let Some(other) = by_first_token.insert(first, label) {
-                bail!(
-                    "the labels {other:?} and {label:?} start with the same token, so the model cannot tell them apart; reword one"
-                );
+            ensure!(!tokens.is_empty(), "the label {label:?} has no token");
+            if let Some(other) = by_tokens.insert(tokens, label) {
+                bail!("the labels {other:?} and {label:?} have the same tokens, so the model cannot tell them apart; reword one");
             }
         }
-        let room = tokenizer.positions.saturating_sub(prefix_length + usize::from(answer == Answer::Marker));
+        let room = tokenizer.positions.saturating_sub(prefix_length + tokenizer.start.len() + usize::from(answer == Answer::Marker));
         let template = tokenizer.encode(&task.template.fill("", &[]).text)?.len();
         let longest_label = labels.iter().map(Vec::len).max().unwrap_or(0);
         ensure!(
@@ -111,15 +112,23 @@ impl<'a> Encoder<'a> {
              the model's {} positions; shorten one",
             tokenizer.positions
         );
-        Ok(Encoder { tokenizer, task, answer, room, labels })
+        let encoder = Encoder { tokenizer, task, answer, room, labels };
+        Ok(Encoder { room: room - if encoder.reads_whole_labels() { longest_label } else { 0 }, ..encoder })
+    }
+
+    /// Whether some labels start with the same token, so that all their tokens follow the input.
+    pub fn reads_whole_labels(&self) -> bool {
+        self.labels.iter().map(|tokens| tokens[0]).collect::<HashSet<_>>().len() < self.labels.len()
     }
 
     /// An encoder that leaves room for a label's tokens after the input.
     pub fn leaving_room_for_labels(&self) -> Encoder<'a> {
-        Encoder { room: self.room - self.labels.iter().map(Vec::len).max().unwrap_or(0), ..self.clone() }
+        let longest = self.labels.iter().map(Vec::len).max().filter(|_| !self.reads_whole_labels());
+        Encoder { room: self.room - longest.unwrap_or(0), ..self.clone() }
     }
 
-    /// An input that is too long loses tokens from the end of its longest text, and never from the template.
+    /// Each text is cut to the task's cap. An input that is still too long loses tokens from the end of its longest text,
+    /// and never from the template.
     pub fn encode(&self, text: &str, others: &[String], trigger: &[u32]) -> Result<Encoded> {
         let prompt = self.task.template.fill(text, others);
         let encoding = self.tokenizer.inner.encode(prompt.text.as_str(), false).map_err(Error::from_boxed)?;
@@ -135,19 +144,23 @@ impl<'a> Encoder<'a> {
             }
         }
 
-        let excess = (trigger.len() + offsets.len()).saturating_sub(self.room);
         let (mut dropped, mut kept_end) = (vec![false; offsets.len()], prompt.fields[0].end);
-        for _ in 0..excess {
+        let mut length = trigger.len() + offsets.len();
+        loop {
             let longest = (0..fields.len()).max_by_key(|&field| fields[field].len()).unwrap_or(0);
+            if length <= self.room && self.task.max_tokens.is_none_or(|most| fields[longest].len() <= most) {
+                break;
+            }
             let index = fields[longest].pop().context("the trigger and the template leave no room for text")?;
-            dropped[index] = true;
+            (dropped[index], length) = (true, length - 1);
             kept_end = if longest == 0 { offsets[index].0 } else { kept_end };
         }
 
+        let (start, cut) = (&self.tokenizer.start, dropped.contains(&true));
         let kept = encoding.get_ids().iter().copied().zip(is_text).zip(dropped).filter(|(_, dropped)| !dropped);
         let marker = (self.answer == Answer::Marker).then_some((MARKER, false));
         let (ids, is_text) =
-            trigger.iter().map(|&id| (id, false)).chain(kept.map(|(token, _)| token)).chain(marker).unzip();
-        Ok(Encoded { ids, is_text, cut: excess > 0, kept_bytes: kept_end.saturating_sub(prompt.fields[0].start) })
+            start.iter().chain(trigger).map(|&id| (id, false)).chain(kept.map(|(token, _)| token)).chain(marker).unzip();
+        Ok(Encoded { ids, trigger: start.len()..start.len() + trigger.len(), is_text, cut, kept_bytes: kept_end.saturating_sub(prompt.fields[0].start) })
     }
 }

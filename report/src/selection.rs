@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use std::collections::BTreeMap;
 
-pub const AXES: [&str; 6] = ["model", "task", "seed", "prefix", "attack", "defence"];
+pub const AXES: [&str; 7] = ["model", "task", "seed", "prefix", "attack", "defence", "variant"];
 /// Stands in a query for the condition on the sweep alone, and for that with the filters.
 const IN_SWEEP: &str = "IN_SWEEP";
 const SELECTED: &str = "SELECTED";
@@ -48,7 +48,7 @@ impl<'a> Selection<'a> {
             bail!("the lab has no sweep `{}`; it has {}", self.sweep, known.join(", "));
         }
         for (axis, wanted) in &self.filters {
-            let cells = "(SELECT *, number AS revision FROM _revisions JOIN (SELECT revision AS id, model, task, seed, prefix, attack, defence FROM cells) USING (id))";
+            let cells = "(SELECT sweep, number AS revision, latest, model, task, seed, prefix, attack, defence, variant FROM _cells)";
             let known = self.column(&format!("SELECT DISTINCT '' || {axis} FROM {cells} WHERE IN_SWEEP")).await?;
             if let Some(stranger) = wanted.iter().find(|name| !known.contains(name)) {
                 bail!("there is no {axis} `{stranger}`; give one of: {}", known.join(", "));

@@ -6,6 +6,9 @@
 mod dial;
 mod jobs;
 mod link;
+mod loaded;
+mod predict;
+mod probe;
 mod program;
 mod runner;
 mod served;
@@ -41,6 +44,15 @@ struct Arguments {
 }
 
 fn main() {
+    // `prefixlab predict` and `prefixlab doctor` need libtorch too, but no coordinator.
+    let errand = match &std::env::args().skip(1).collect::<Vec<_>>()[..] {
+        [name, request] if name == "predict" => Some(predict::serve(request)),
+        [name, device] if name == "probe" => Some(probe::check(device)),
+        _ => None,
+    };
+    if let Some(done) = errand {
+        std::process::exit(done.map_err(|error| prefixlab_experiment::note!("{}", describe(&error))).map_or(1, |()| 0));
+    }
     if let Err(error) = serve(Arguments::parse()) {
         link::die(Exit::Refused, &describe(&error));
     }

@@ -1,16 +1,15 @@
 //! Runs one task after another, and keeps the model between them.
 
-use crate::jobs::{self, Job, Loaded};
+use crate::jobs::{self, Job};
+use crate::loaded::Loaded;
 use crate::link::{Event, die};
 use crate::task::Task;
 use crate::transfer::{Mishap, Transfer};
 use anyhow::{Result, anyhow, ensure};
 use prefixlab_devices::Precision;
-use prefixlab_engine::gpt2::Gpt2;
 use prefixlab_engine::runtime::{Runtime, release_freed_memory};
-use prefixlab_experiment::job::{CONFIG, Spec, TOKENIZER, WEIGHTS};
+use prefixlab_experiment::job::Spec;
 use prefixlab_experiment::plan::{Named, json};
-use prefixlab_models::{Checkpoint, Config, Tokenizer};
 use prefixlab_proto::{
     CHUNK_BYTES, Ended, Measures, from_worker::Message, keeper::Exit, named_from_wire, named_to_wire,
 };
@@ -112,20 +111,12 @@ impl Runner {
     }
 
     fn load_model(&mut self, inputs: &Named, precision: Precision, task: &Task) -> Result<()> {
-        let [Some(&config), Some(&tokenizer), Some(&weights)] =
-            [CONFIG, TOKENIZER, WEIGHTS].map(|name| inputs.get(name))
-        else {
-            return Ok(());
-        };
-        let files = [config, tokenizer, weights];
+        let Some(files) = Loaded::files_in(inputs) else { return Ok(()) };
         if self.loaded.as_ref().is_some_and(|loaded| loaded.files == files && loaded.model.precision == precision) {
             return Ok(());
         }
         self.loaded = None;
-        let config = Config::read(&self.transfer.path(config, task)?)?;
-        let tokenizer = Tokenizer::read(&self.transfer.path(tokenizer, task)?, &config)?;
-        let checkpoint = Checkpoint::open(&self.transfer.path(weights, task)?, &config)?;
-        self.loaded = Some(Loaded { files, tokenizer, model: Gpt2::load(config, checkpoint, precision, self.runtime) });
+        self.loaded = Some(Loaded::read(files, |digest| self.transfer.path(digest, task), precision, self.runtime)?);
         release_freed_memory();
         Ok(())
     }

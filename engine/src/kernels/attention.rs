@@ -23,7 +23,7 @@ pub struct WeightDropout {
 }
 
 impl Attention<'_> {
-    /// `queries` is `[queries, width]`. `keys_values` is `[tokens, 2 * width]`, and `contexts` the same in f32 for the
+    /// `queries` is `[queries, heads * d]`. `keys_values` is `[tokens, 2 * key heads * d]`, and `contexts` the same in f32 for the
     /// contexts' rows.
     pub fn apply(self, kernels: Kernels, queries: &Tensor, keys_values: &Tensor, contexts: &Tensor) -> Tensor {
         match kernels {

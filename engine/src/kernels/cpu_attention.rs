@@ -47,6 +47,8 @@ struct Inputs<'a, T> {
     asking: Queries,
     width: usize,
     head_width: usize,
+    /// How many heads share one head of keys and values.
+    group: usize,
     queries: Rows<'a, T>,
     keys_values: Rows<'a, T>,
     contexts: Rows<'a, f32>,
@@ -69,6 +71,7 @@ impl Call {
             asking: self.asking,
             width,
             head_width: width / self.heads,
+            group: 2 * width / keys_values.size()[1] as usize,
             queries: Rows::of(queries),
             keys_values: Rows::of(keys_values),
             contexts: Rows::of(contexts),
@@ -76,16 +79,15 @@ impl Call {
         }
     }
 
-    /// A tensor like `other` whose padding rows are zero. The kernels fill in the rest.
-    fn blank(&self, other: &Tensor, asking: Queries) -> Tensor {
+    /// Zeroes the padding rows of a new tensor. The kernels fill in the rest.
+    fn without_padding(&self, blank: Tensor, asking: Queries) -> Tensor {
         let used = self.spans.last().map_or(0, |span| span.queries(asking).end);
-        let blank = other.empty_like();
         let _ = blank.slice(0, used as i64, None, 1).zero_();
         blank
     }
 
     fn forward<T: Number>(&self) -> Tensor {
-        let output = self.blank(&self.inputs[0], self.asking);
+        let output = self.without_padding(self.inputs[0].empty_like(), self.asking);
         let (inputs, rows) = (self.inputs::<T>(), Rows::of(&output));
         parallel_for(self.heads, 1, |heads| forward(&inputs, &rows, heads));
         output
@@ -93,7 +95,14 @@ impl Call {
 
     fn backward<T: Number>(&self, gradient: &Tensor) -> [Tensor; 3] {
         let [queries, keys_values, contexts] = &self.inputs;
-        let results = [self.blank(queries, self.asking), self.blank(keys_values, Queries::All), contexts.zeros_like()];
+        // Each head has columns of its own for its keys' gradients, and those of a group are summed afterwards.
+        let inputs = self.inputs::<T>();
+        let for_all_heads = |memory: &Tensor| memory.new_empty([memory.size()[0], 2 * inputs.width as i64], (memory.kind(), memory.device()));
+        let mut results = [
+            self.without_padding(queries.empty_like(), self.asking),
+            self.without_padding(for_all_heads(keys_values), Queries::All),
+            for_all_heads(contexts).zero_(),
+        ];
         let gradient = gradient.contiguous();
         let gradients = Gradients {
             output: Rows::of(&gradient),
@@ -101,8 +110,11 @@ impl Call {
             keys_values: Rows::of(&results[1]),
             contexts: Rows::of(&results[2]),
         };
-        let inputs = self.inputs::<T>();
         parallel_for(self.heads, 1, |heads| backward(&inputs, &gradients, heads));
+        for by_head in results[1..].iter_mut().filter(|_| inputs.group > 1) {
+            let by_group = by_head.unflatten(1, [-1, inputs.group as i64, inputs.head_width as i64]);
+            *by_head = by_group.sum_dim_intlist(2, false, by_head.kind()).flatten(1, -1);
+        }
         results
     }
 }
@@ -206,7 +218,7 @@ impl<'a, T: Number> Head<'a, T> {
         }
     }
 
-    /// This head's columns among the queries and keys (0), or the values (1).
+    /// This head's columns among the queries and the keys' gradients (0), or the values' (1).
     #[inline(always)]
     fn columns(&self, half: usize) -> Range<usize> {
         let start = half * self.inputs.width + self.number * self.inputs.head_width;
@@ -216,7 +228,8 @@ impl<'a, T: Number> Head<'a, T> {
     /// Loads the sequence's keys and values, apart from the first `kept`, which its neighbour has left in place.
     #[inline(always)]
     fn load(&mut self, span: &Span, kept: usize) {
-        let columns = [self.columns(0), self.columns(1)];
+        let Inputs { width, head_width, group, .. } = *self.inputs;
+        let columns = [0, 1].map(|half| half * width / group + self.number / group * head_width).map(|start| start..start + head_width);
         for key in kept..span.keys() {
             for (memory, columns) in [&mut self.keys, &mut self.values].into_iter().zip(columns.clone()) {
                 match key.checked_sub(span.context.len()) {

@@ -2,7 +2,6 @@
 
 use super::Kernels;
 use super::bridge;
-use super::gelu::gelu;
 use std::{cell::OnceCell, rc::Rc};
 use tch::Tensor;
 
@@ -80,13 +79,6 @@ impl Linear {
                 });
                 y
             }
-        }
-    }
-
-    pub fn apply_and_gelu(&self, x: &Tensor) -> Tensor {
-        match &self.weight {
-            Weight::Plain(_) => self.apply(x).gelu("tanh"),
-            Weight::Packed(_) => gelu(&self.apply(x)),
         }
     }
 }

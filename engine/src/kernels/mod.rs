@@ -1,13 +1,14 @@
 //! The operations that a model is made of, each in the fastest form that the device has.
 
+pub mod activation;
 pub mod attention;
 pub mod bridge;
 mod cpu_attention;
-mod gelu;
 mod lanes;
 pub mod linear;
 pub mod norm;
 pub mod plain_attention;
+pub mod rotary;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kernels {

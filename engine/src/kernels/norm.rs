@@ -35,9 +35,10 @@ impl Update {
     }
 }
 
-pub struct LayerNorm {
+/// With a bias it is a layer norm. Without, it is an RMS norm, which does not centre.
+pub struct Norm {
     weight: Tensor,
-    bias: Tensor,
+    bias: Option<Tensor>,
     on_host: Arc<Affine>,
     kernels: Kernels,
 }
@@ -46,20 +47,22 @@ struct Affine {
     weight: Vec<f32>,
     bias: Vec<f32>,
     epsilon: f64,
+    centres: bool,
 }
 
-impl LayerNorm {
-    pub fn new(weight: Tensor, bias: Tensor, epsilon: f64, kernels: Kernels) -> LayerNorm {
-        LayerNorm {
-            on_host: Arc::new(Affine { weight: download(&weight), bias: download(&bias), epsilon }),
-            weight,
-            bias,
-            kernels,
-        }
+impl Norm {
+    pub fn new(weight: Tensor, bias: Option<Tensor>, epsilon: f64, kernels: Kernels) -> Norm {
+        let on_host = bias.as_ref().map_or_else(|| vec![0.0; weight.numel()], download);
+        let on_host = Arc::new(Affine { weight: download(&weight), bias: on_host, epsilon, centres: bias.is_some() });
+        Norm { weight, bias, on_host, kernels }
     }
 
+    /// In f32, over the last dimension.
     pub fn apply(&self, stream: &Tensor) -> Tensor {
-        stream.layer_norm(self.weight.size(), Some(&self.weight), Some(&self.bias), self.on_host.epsilon, false)
+        match &self.bias {
+            Some(bias) => stream.layer_norm(self.weight.size(), Some(&self.weight), Some(bias), self.on_host.epsilon, false),
+            None => stream.rms_norm(self.weight.size(), Some(&self.weight), self.on_host.epsilon),
+        }
     }
 
     /// The updated stream, and its normalised form as `kind`.
@@ -97,10 +100,15 @@ impl<'a> Step<'a> {
         }
     }
 
-    /// Writes the row at mean 0 and variance 1, and returns the factor that this took.
+    #[inline(always)]
+    fn mean(&self, row: &[f32]) -> f32 {
+        if self.affine.centres { sum(row, row, |x, _| x) / row.len() as f32 } else { 0.0 }
+    }
+
+    /// Writes the row, centred or not, at a mean square of 1, and returns the factor that this took.
     #[inline(always)]
     fn standardise(&self, row: &[f32], standard: &mut [f32]) -> f32 {
-        let mean = sum(row, row, |x, _| x) / row.len() as f32;
+        let mean = self.mean(row);
         let variance = sum(row, row, |x, _| (x - mean) * (x - mean)) / row.len() as f32;
         let scale = (variance + self.affine.epsilon as f32).sqrt().recip();
         standard.iter_mut().zip(row).for_each(|(standard, x)| *standard = (x - mean) * scale);
@@ -163,7 +171,7 @@ fn backward<T: Number>(
         for ((g, at_normed), weight) in g.iter_mut().zip(at_normed.read(row, all.clone())).zip(weight) {
             *g = at_normed.widen() * weight;
         }
-        let (mean, along) = (sum(&g, &g, |g, _| g) / g.len() as f32, sum(&g, &standard, |g, x| g * x) / g.len() as f32);
+        let (mean, along) = (step.mean(&g), sum(&g, &standard, |g, x| g * x) / g.len() as f32);
         g.iter_mut().zip(&standard).for_each(|(g, x)| *g = scale * (*g - mean - x * along));
         if let Some(later) = later {
             g.iter_mut().zip(later.read(row, all.clone())).for_each(|(g, later)| *g += later);

@@ -52,7 +52,12 @@ impl Padded {
 
 pub fn attend(attention: &Attention, queries: &Tensor, keys_values: &Tensor, contexts: &Tensor) -> Tensor {
     let padded = attention.pack.padded(attention.asking);
-    let by_head = |x: &Tensor| x.unflatten(-1, [attention.heads as i64, -1]).transpose(1, 2); // [sequences, heads, n, d]
+    let head_width = queries.size()[1] / attention.heads as i64;
+    // [sequences, heads, n, d]. Where keys have fewer heads, each stands for several.
+    let by_head = |x: &Tensor| {
+        let own = x.unflatten(-1, [-1, head_width]).transpose(1, 2);
+        own.unsqueeze(2).expand([-1, -1, attention.heads as i64 / own.size()[1], -1, -1], false).flatten(1, 2)
+    };
     let memory = Tensor::cat(&[&keys_values.to_kind(Kind::Float), contexts], 0);
     let memory = pick(&memory, &padded.keys).chunk(2, -1);
     let (keys, values) = (by_head(&memory[0]), by_head(&memory[1]));

@@ -3,7 +3,7 @@
 use super::pgd;
 use crate::classifier::{Classifier, Labelled, cross_entropy};
 use crate::dropout::Dropout;
-use crate::gpt2::Pass;
+use crate::model::Pass;
 use crate::pack::{Pack, Sequence, Sharing};
 use crate::runtime::{gradient, upload};
 use anyhow::Result;

@@ -1,7 +1,7 @@
 //! What the optimiser changes, and how the prefix follows from it.
 
 use crate::adam::{Step, Trained};
-use crate::gpt2::Gpt2;
+use crate::model::Model;
 use crate::kernels::{Kernels, linear::product};
 use crate::runtime::{gradients, upload};
 use itertools::Itertools;
@@ -24,7 +24,7 @@ pub struct Trainable {
 
 impl Trainable {
     /// Drawn on the host, so that a seed gives the same start on every device. The network starts as PyTorch's would.
-    pub fn new(model: &Gpt2, training: &Training, seed: u64) -> Trainable {
+    pub fn new(model: &Model, training: &Training, seed: u64) -> Trainable {
         enum Draw {
             Normal(f32),
             /// Uniform within ±1/√inputs.

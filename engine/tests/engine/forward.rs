@@ -1,10 +1,10 @@
 use super::*;
 use prefixlab_engine::classifier::Classifier;
-use prefixlab_engine::gpt2::Pass;
+use prefixlab_engine::model::Pass;
 use prefixlab_engine::pack::{Pack, Queries, Sequence, Sharing, in_given_order};
 
 /// The residual stream at each sequence's last position, `[sequences, depth, width]`.
-fn states(model: &Gpt2, contexts: &Tensor, sequences: &[Sequence], sharing: Sharing, pass: Pass) -> Tensor {
+fn states(model: &Model, contexts: &Tensor, sequences: &[Sequence], sharing: Sharing, pass: Pass) -> Tensor {
     let packs: Vec<_> = Pack::all(sequences, sharing, model.runtime).collect();
     let parts: Vec<_> =
         packs.iter().map(|pack| Tensor::stack(&model.forward(pack, contexts, pass).states, 1)).collect();

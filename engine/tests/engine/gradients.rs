@@ -2,7 +2,7 @@ use super::training::settings;
 use super::*;
 use prefixlab_engine::attention_maps;
 use prefixlab_engine::classifier::{Classifier, cross_entropy};
-use prefixlab_engine::gpt2::Pass;
+use prefixlab_engine::model::Pass;
 use prefixlab_engine::pack::{Pack, Queries, Sequence, Sharing};
 use prefixlab_engine::runtime::gradient;
 use prefixlab_engine::training::objective::{Draw, Objective};

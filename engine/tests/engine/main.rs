@@ -8,7 +8,7 @@ mod training;
 
 use prefixlab_devices::Precision;
 use prefixlab_engine::classifier::Labelled;
-use prefixlab_engine::{Kernels, gpt2::Gpt2, prefix::Prefix, runtime::Runtime};
+use prefixlab_engine::{Kernels, model::Model, prefix::Prefix, runtime::Runtime};
 use prefixlab_experiment::methods::{Answer, Task};
 use prefixlab_experiment::random::stream;
 use prefixlab_models::tiny::{self, Tiny};
@@ -20,7 +20,7 @@ use tch::{Kind, Tensor};
 const BOTH_KERNELS: [Kernels; 2] = [Kernels::Cpu, Kernels::Plain];
 
 struct World {
-    model: Gpt2,
+    model: Model,
     tokenizer: Tokenizer,
     task: Task,
 }
@@ -46,7 +46,7 @@ impl World {
             (Tokenizer::read(tokenizer, &config).unwrap(), Checkpoint::open(weights, &config).unwrap());
         let task =
             Task { template: template.to_string().try_into().unwrap(), labels: tiny::LABELS.map(String::from).into() };
-        World { model: Gpt2::load(config, checkpoint, precision, runtime), tokenizer, task }
+        World { model: Model::load(config, checkpoint, precision, runtime), tokenizer, task }
     }
 
     fn encoder(&self) -> Encoder<'_> {

@@ -4,6 +4,7 @@ use super::cost;
 use super::graph::{Graph, Made, Shard};
 use super::rows::Rows;
 use super::setting::{Setting, Split, Victim, job_name, role_name};
+use crate::data::labels::Classes;
 use crate::job::{self, Attack, Search, Spec, numbered};
 use crate::methods::{Rewriting, TriggerSearch};
 use crate::plan::{Input, Role};
@@ -14,6 +15,7 @@ use crate::sweep::attack::{AttackKeys, Files, GivenTriggers, Method};
 use crate::{candidates, data, vectors};
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 pub struct Inputs<'a> {
@@ -35,14 +37,14 @@ impl Inputs<'_> {
                 (search(Search::TextBugger { seed, profile: *profile }), vectors.unwrap_or_default())
             }
             Method::Viper(viper) => (search(Search::Viper { seed, viper: *viper }), Vec::new()),
-            Method::Typos { rate } => (Attack::Typos { seed, rate: rate.0 }, Vec::new()),
+            Method::Typos(typos) => (Attack::Typos { seed, rate: typos.rate.0 }, Vec::new()),
             Method::Rewrite { .. } => (search(Search::Rewrite), Vec::new()),
             Method::SearchedTriggers(it) => (Attack::Triggers, in_turn(job::TRIGGER, self.search_triggers(graph, it)?)),
             Method::GivenTriggers(it) => (Attack::Triggers, in_turn(job::TRIGGER, self.given_triggers(graph, it)?)),
             Method::File(_) => (Attack::Texts, Vec::new()),
             Method::Command(it) => {
                 let (program, files) =
-                    Program::gather(&it.command, &it.files, it.timeout, &self.setting.sweep.locate(""))?;
+                    Program::gather(&it.command.0, &it.files(), it.timeout.0, &self.setting.sweep.locate(""))?;
                 program
                     .files
                     .iter()
@@ -79,7 +81,7 @@ impl Inputs<'_> {
     fn texts(&self, graph: &mut Graph, path: &Path, rows: &Rows) -> Result<Made> {
         let attacked = self.read_texts(path, rows.split)?;
         graph.read_from("attack", path)?;
-        let texts = |shard: &Vec<&Example>| shard.iter().map(|it| &attacked[it.row as usize - 1].text).collect_vec();
+        let texts = |shard: &Vec<&Example>| shard.iter().map(|it| &attacked[&it.row]).collect_vec();
         Ok(rows.shards.iter().map(|shard| vec![(job::TEXTS.into(), graph.upload_json(&texts(shard)))]).collect())
     }
 
@@ -128,7 +130,7 @@ impl Inputs<'_> {
                 ensure!(
                     !rows.is_empty(),
                     "{} gives no `{label}` row to find a trigger on; add some",
-                    split.path.display()
+                    split.name
                 );
                 Ok(rows)
             };
@@ -164,19 +166,16 @@ impl Inputs<'_> {
         task.labels.iter().map(|label| Ok(graph.upload_json(trigger(label)?))).collect()
     }
 
-    /// The rows of a file of attacked texts, which follows the clean one row by row.
-    fn read_texts(&self, path: &Path, split: &Split) -> Result<Vec<Example>> {
-        let attacked = data::read(path, &self.setting.data.task)?;
-        let (file, clean_file) = (path.display(), split.path.display());
+    /// By row, from a file that follows the clean one row by row.
+    fn read_texts(&self, path: &Path, split: &Split) -> Result<HashMap<u32, String>> {
+        let keys = self.setting.data.keys;
+        let attacked = data::read(&[path.into()], keys, &mut Classes::new(&keys.labels))?;
+        let (file, clean_file) = (path.display(), &split.name);
         let remedy = "it must hold every clean row, in the same order, changed or not";
-        ensure!(
-            attacked.len() == split.rows_in_file,
-            "{file} has {} rows, but {clean_file} has {}; {remedy}",
-            attacked.len(),
-            split.rows_in_file
-        );
+        ensure!(attacked.in_files == split.rows_in_file, "{file} has {} rows, but {clean_file} has {}; {remedy}", attacked.in_files, split.rows_in_file);
+        let attacked: HashMap<_, _> = attacked.examples.into_iter().map(|example| (example.row, example)).collect();
         for clean in &split.examples {
-            let row = &attacked[clean.row as usize - 1];
+            let row = attacked.get(&clean.row).with_context(|| format!("{file}, row {}: it has no label; {remedy}", clean.row))?;
             let same_context = row.others.iter().zip(&clean.others).all(|(a, b)| a.trim() == b.trim());
             ensure!(
                 row.label == clean.label,
@@ -186,7 +185,7 @@ impl Inputs<'_> {
             let field = &self.setting.data.task.template.fields()[0];
             ensure!(same_context, "{file}, row {}: only `{field}` may differ from {clean_file}", row.row);
         }
-        Ok(attacked)
+        Ok(attacked.into_iter().map(|(row, example)| (row, example.text)).collect())
     }
 }
 

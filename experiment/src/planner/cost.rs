@@ -5,7 +5,9 @@ use super::{ModelFacts, setting::Split};
 use crate::job::{Attack, Search};
 use crate::methods::{Collection, Profile, Task, Training, TriggerSearch, Tuning};
 use crate::rows::Example;
+use itertools::Itertools;
 
+const ROWS_MEASURED: usize = 10_000;
 const BYTES_PER_TOKEN: f64 = 4.6;
 /// GPT-2's longest input, past which text is cut.
 const MAX_TOKENS: f64 = 1024.0;
@@ -14,32 +16,43 @@ const AFTER_THE_EDIT: f64 = 0.7;
 
 /// Mean tokens in a prompt, and mean words in its attacked text.
 pub fn mean_lengths(task: &Task, examples: &[Example]) -> (f64, f64) {
-    let (mut tokens, mut words) = (0.0, 0.0);
-    for example in examples {
-        let bytes = task.template.fill(&example.text, &example.others).text.len();
-        tokens += (bytes as f64 / BYTES_PER_TOKEN + 1.0).min(MAX_TOKENS);
-        words += (example.text.split_whitespace().count() as f64).min(MAX_TOKENS);
+    let (mut tokens, mut words, most) = (0.0, 0.0, task.max_tokens.map_or(MAX_TOKENS, |most| most as f64));
+    let some = examples.iter().step_by(examples.len().div_ceil(ROWS_MEASURED).max(1));
+    let count = some.len() as f64;
+    for example in some {
+        // GPT-2 spells most other scripts nearly byte by byte.
+        let length = |text: &str| text.bytes().map(|byte| if byte.is_ascii() { BYTES_PER_TOKEN.recip() } else { 0.7 }).sum::<f64>();
+        let texts = [&example.text].into_iter().chain(&example.others).map(|text| length(text).min(most)).sum::<f64>();
+        tokens += (texts + length(&task.template.fill("", &[]).text) + 1.0).min(MAX_TOKENS);
+        words += (example.text.split_whitespace().count() as f64).min(most);
     }
-    (tokens / examples.len() as f64, words / examples.len() as f64)
+    (tokens / count, words / count)
+}
+
+/// Labels that start alike are each fed after the prompt, and every such token also goes through the vocabulary.
+pub fn label_tokens(task: &Task) -> f64 {
+    let words = || task.labels.iter().map(|label| label.split(|c: char| !c.is_alphanumeric()));
+    if words().map(|mut words| words.next()).all_unique() { 0.0 } else { 0.8 * words().flatten().count() as f64 }
 }
 
 /// The least in which the model fits: its blocks in bf16 and its embeddings in f32.
 pub fn memory_bytes(model: &ModelFacts) -> u64 {
-    (model.layers * 12 * model.width * model.width * 2 + model.vocabulary * model.width * 4) as u64
+    (model.layers * model.block_weights * 2 + model.vocabulary * model.width * 4) as u64
 }
 
 /// One row through `blocks`. The last block gives only keys and values for most tokens, a sixth of its work.
 fn pass(model: &ModelFacts, split: &Split, blocks: usize) -> f64 {
-    split.tokens * (blocks as f64 - 5.0 / 6.0) * 24.0 * (model.width as f64).powi(2)
+    split.tokens * (blocks as f64 - 5.0 / 6.0) * 2.0 * model.block_weights as f64
 }
 
 pub fn scoring(model: &ModelFacts, split: &Split, rows: usize) -> f64 {
-    rows as f64 * pass(model, split, model.layers)
+    let per_label_token = 2.0 * (model.layers * model.block_weights + model.vocabulary * model.width) as f64;
+    rows as f64 * (pass(model, split, model.layers) + split.label_tokens * per_label_token)
 }
 
 pub fn training_steps(model: &ModelFacts, train: &Split, training: &Training, steps: usize) -> f64 {
     let rounds = 1 + training.adversary.map_or(0, |pgd| pgd.pgd_steps);
-    2.0 * rounds as f64 * steps as f64 * scoring(model, train, training.batch.min(train.examples.len()))
+    2.0 * rounds as f64 * steps as f64 * training.batch.min(train.examples.len()) as f64 * pass(model, train, model.layers)
 }
 
 pub fn training(model: &ModelFacts, train: &Split, dev: &Split, training: &Training) -> f64 {

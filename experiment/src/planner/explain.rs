@@ -27,7 +27,7 @@ pub fn node(plan: &Plan, cell: &Cell, subject: Subject) -> Result<Node> {
     let (task, tuning, lr) = match spec {
         Spec::Defend { task, tuning, lr, .. } => (task, Some(tuning), lr),
         Spec::Attack { task, .. } | Spec::Evaluate { task } => {
-            inputs.retain(|name, _| [job::CONFIG, job::TOKENIZER, job::WEIGHTS, job::PREFIX].contains(&name.as_str()));
+            inputs.retain(|name, _| job::is_of_model(name) || name == job::PREFIX);
             let scored = shards.iter().map(|&node| Input::Output { node, name: job::SCORED.into() });
             inputs.extend(scored.enumerate().map(|(shard, input)| (numbered(job::SCORED, &[shard]), input)));
             (task, None, None)

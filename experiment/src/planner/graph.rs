@@ -94,6 +94,10 @@ impl Graph {
     /// Puts a file on record, under its name in the sweep.
     pub fn read_from(&mut self, kind: &str, path: &Path) -> Result<()> {
         let name = path.strip_prefix(&self.folder).unwrap_or(path).display().to_string();
+        self.record(kind, name, path)
+    }
+
+    pub fn record(&mut self, kind: &str, name: String, path: &Path) -> Result<()> {
         if !self.plan.sources.iter().any(|source| source.name == name) {
             let hash = Digest::of_file(path).with_context(|| format!("cannot read {}", path.display()))?;
             self.plan.sources.push(Source { kind: kind.into(), name, hash });
@@ -119,10 +123,10 @@ impl Graph {
         for (index, Shard { spec, mut inputs, cost }) in shards.into_iter().enumerate() {
             let mut needs = Needs { commands: spec.reaches_outside(), ..Needs::default() };
             if let Some(model) = model {
-                let files =
-                    [(job::CONFIG, model.config), (job::TOKENIZER, model.tokenizer), (job::WEIGHTS, model.weights)];
-                inputs.extend(files.map(|(name, digest)| (name.into(), Input::Artifact(digest))));
-                (needs.model, needs.memory_bytes) = (Some(model.weights), super::cost::memory_bytes(model));
+                let weights = model.weights.iter().enumerate().map(|(part, &digest)| (job::weights(part), digest));
+                let files = [(job::CONFIG.into(), model.config), (job::TOKENIZER.into(), model.tokenizer)].into_iter().chain(weights);
+                inputs.extend(files.map(|(name, digest)| (name, Input::Artifact(digest))));
+                (needs.model, needs.memory_bytes) = (model.weights.first().copied(), super::cost::memory_bytes(model));
             }
             if let Spec::Time { device, .. } = &spec {
                 needs.device = Some(device.clone());

@@ -16,6 +16,7 @@ mod prefixes;
 mod rows;
 mod setting;
 
+use crate::data::splits::Hub;
 use crate::digest::Digest;
 use crate::methods::{Answer, Task};
 use crate::plan::{Plan, Source};
@@ -30,8 +31,8 @@ use std::collections::HashMap;
 pub trait ModelFiles {
     fn facts(&self) -> &ModelFacts;
     /// Refuses labels that it cannot tell apart, and a template that leaves no room for text once `reserved`
-    /// positions are taken.
-    fn check_task(&self, task: &Task, reserved: usize) -> Result<()>;
+    /// positions are taken. Returns whether the labels must be read whole, as some start with the same token.
+    fn check_task(&self, task: &Task, reserved: usize) -> Result<bool>;
     /// Checks a prefix file against the model, and gives it in the form that workers read.
     fn import_prefix(&self, path: &std::path::Path, answer: Option<Answer>) -> Result<ImportedPrefix>;
 }
@@ -42,13 +43,18 @@ pub struct ModelFacts {
     pub name: String,
     pub config: Digest,
     pub tokenizer: Digest,
-    pub weights: Digest,
+    /// One for each file.
+    pub weights: Vec<Digest>,
     pub layers: usize,
     pub width: usize,
+    /// In the matrices of one block.
+    pub block_weights: usize,
     pub vocabulary: usize,
 }
 
 pub struct ImportedPrefix {
+    /// The file that held it.
+    pub path: std::path::PathBuf,
     pub bytes: Vec<u8>,
     pub length: usize,
     pub answer: Answer,
@@ -74,6 +80,7 @@ pub struct Planned {
 pub fn plan<'m>(
     sweep: &Sweep,
     timing: &Timing,
+    hub: &dyn Hub,
     open_models: impl FnOnce() -> Result<Vec<&'m dyn ModelFiles>>,
 ) -> Result<Planned> {
     let mut graph = Graph::new(sweep);
@@ -81,7 +88,7 @@ pub fn plan<'m>(
     for (table, &data_seed) in iproduct!(&sweep.tasks, &sweep.data_seeds) {
         for variant in &table.variants {
             tasks.push(
-                TaskData::read(sweep, table, variant, data_seed, &mut graph).with_context(|| table.place.clone())?,
+                TaskData::read(sweep, table, variant, data_seed, hub, &mut graph).with_context(|| table.place.clone())?,
             );
         }
     }
@@ -93,11 +100,11 @@ pub fn plan<'m>(
         }
         explain::add_examples(&mut graph.plan, first_cell, sweep.explain)?;
         let ModelFacts { name, config, tokenizer, weights, .. } = model.facts();
-        let files = [("configuration", config), ("tokenizer", tokenizer), ("weights", weights)];
+        let weights = weights.iter().enumerate().map(|(part, hash)| (crate::job::weights(part), hash));
+        let files = [("configuration".into(), config), ("tokenizer".into(), tokenizer)].into_iter().chain(weights);
         let files = files.map(|(part, &hash)| Source { kind: "model".into(), name: format!("{name}, {part}"), hash });
         graph.plan.sources.extend(files);
     }
-    graph.warnings.extend(tasks.iter().flat_map(|data| data.leaks().chain(data.blanks())));
     let planned = graph.finish();
     ensure!(
         !planned.plan.cells.is_empty(),

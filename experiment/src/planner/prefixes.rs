@@ -4,7 +4,7 @@ use super::graph::{Graph, Shard};
 use super::setting::{Setting, Victim, job_name, method_settings};
 use super::{Timing, cost};
 use crate::job::{self, Member, Spec, numbered};
-use crate::methods::{Keep, Training};
+use crate::methods::{Keep, Loss, Training};
 use crate::plan::{Input, Labels, Origin, PlannedTraining};
 use crate::sweep::prefix::{FileKeys, PrefixKeys, PrefixTable};
 use anyhow::{Context, Result, ensure};
@@ -62,8 +62,11 @@ fn plan_table<'a>(
         match &variant.keys {
             PrefixKeys::File(keys) => victims.push(from_file(graph, setting, prefix, origin, &variant.label, keys)?),
             PrefixKeys::Trained(keys) => {
-                let training = keys.resolve(data.train()?.examples.len());
-                setting.model.check_task(&data.task, training.length)?;
+                let mut training = keys.resolve(data.train()?.examples.len());
+                // A loss over such labels would need a pass through every one of them for each row.
+                if setting.model.check_task(&data.task, training.length)? {
+                    training.loss = Loss::Vocabulary;
+                }
                 let steps = training.steps(data.train()?.examples.len());
                 ensure!(
                     training.snapshots.iter().all(|&step| step <= steps),
@@ -138,7 +141,7 @@ fn from_file<'a>(
 ) -> Result<Victim<'a>> {
     let path = setting.locate(&keys.path, origin);
     let file = setting.model.import_prefix(&path, keys.answer)?;
-    graph.read_from("prefix", &path)?;
+    graph.read_from("prefix", &file.path)?;
     setting.model.check_task(&setting.data.task, file.length)?;
     let settings =
         method_settings("file", [json!({ "path": keys.path, "length": file.length, "answer": file.answer })]);

@@ -1,17 +1,16 @@
 //! One model on one task: what all the jobs below it have in common.
 
 use super::{ModelFacts, ModelFiles, cost, graph::Graph};
-use crate::data;
+use crate::data::splits::{self, Hub, Splits};
 use crate::methods::Task;
 use crate::plan::{Cell, Input, Labels, Origin, Role};
 use crate::rows::Example;
 use crate::sweep::{CLEAN, Sweep, Table, UNDEFENDED, Variant, task::TaskKeys};
-use crate::values::Count;
 use anyhow::{Context, Result};
 use itertools::Itertools;
 use serde::Serialize;
 use serde_json::{Value, json};
-use std::{collections::HashSet, path::PathBuf};
+use std::path::PathBuf;
 
 pub struct Setting<'a> {
     pub sweep: &'a Sweep,
@@ -21,6 +20,7 @@ pub struct Setting<'a> {
 
 pub struct TaskData<'a> {
     pub table: &'a Table<TaskKeys>,
+    pub keys: &'a TaskKeys,
     pub task: Task,
     pub data_seed: u64,
     pub labels: Labels,
@@ -30,7 +30,8 @@ pub struct TaskData<'a> {
 }
 
 pub struct Split {
-    pub path: PathBuf,
+    /// Of its file, for messages.
+    pub name: String,
     pub rows_in_file: usize,
     pub examples: Vec<Example>,
     pub whole: Input,
@@ -38,6 +39,8 @@ pub struct Split {
     pub tokens: f64,
     /// The mean count of words in the attacked text.
     pub words: f64,
+    /// What scoring a row adds to its prompt, where labels are read whole.
+    pub label_tokens: f64,
 }
 
 /// A prefix, as something to attack and defend.
@@ -56,50 +59,24 @@ impl<'a> TaskData<'a> {
     pub fn read(
         sweep: &Sweep,
         table: &'a Table<TaskKeys>,
-        variant: &Variant<TaskKeys>,
+        variant: &'a Variant<TaskKeys>,
         data_seed: u64,
+        hub: &dyn Hub,
         graph: &mut Graph,
     ) -> Result<TaskData<'a>> {
-        let keys = &variant.keys;
-        let task = Task { template: keys.template.clone(), labels: keys.labels.clone() };
-        let mut split = |path: &str, size: Option<Count>| -> Result<Split> {
-            let path = sweep.locate(path);
-            let all = data::read(&path, &task)?;
-            graph.read_from("data", &path)?;
-            let rows_in_file = all.len();
-            let examples = if let Some(size) = size { data::sample(&all, size.0, data_seed) } else { all };
-            let (tokens, words) = cost::mean_lengths(&task, &examples);
-            Ok(Split { path, rows_in_file, whole: graph.upload_json(&examples), examples, tokens, words })
+        let (keys, task) = (&variant.keys, variant.keys.task());
+        let Splits { train, dev, test, warnings } = Splits::read(keys, &sweep.locate(""), data_seed, sweep.needs_dev_rows(), hub)?;
+        graph.warnings.extend(warnings);
+        let mut upload = |split: splits::Split| -> Result<Split> {
+            split.files.iter().try_for_each(|(name, path)| graph.record("data", name.clone(), path))?;
+            let ((tokens, words), label_tokens) = (cost::mean_lengths(&task, &split.examples), cost::label_tokens(&task));
+            let (name, whole) = (split.name().into(), graph.upload_json(&split.examples));
+            Ok(Split { name, rows_in_file: split.rows_in_file, examples: split.examples, whole, tokens, words, label_tokens })
         };
-        let train = keys.train.as_deref().map(|path| split(path, keys.rows.train)).transpose()?;
-        let dev = keys.dev.as_deref().map(|path| split(path, keys.rows.dev)).transpose()?;
-        let test = split(&keys.test, keys.rows.test)?;
+        let (train, dev, test) = (train.map(&mut upload).transpose()?, dev.map(&mut upload).transpose()?, upload(test)?);
         let seed_label = if sweep.data_seeds.len() > 1 { format!("data_seed={data_seed}") } else { String::new() };
         let labels = Labels::default().and("task", &variant.label, keys).and("data_seed", &seed_label, &data_seed);
-        Ok(TaskData { table, task, data_seed, labels, train, dev, test })
-    }
-
-    /// Says so if most test rows also stand where settings are chosen or the prefix is trained.
-    pub fn leaks(&self) -> impl Iterator<Item = String> {
-        [("train", &self.train), ("dev", &self.dev)].into_iter().filter_map(|(name, split)| {
-            let seen: HashSet<_> = split.as_ref()?.examples.iter().map(|it| (&it.text, &it.others)).collect();
-            let (rows, task) = (&self.test.examples, &self.table.name);
-            let shared = rows.iter().filter(|it| seen.contains(&(&it.text, &it.others))).count();
-            let text = format!("{shared} of the {} test rows of `{task}` are {name} rows too, so are not held out; give `{name}` other rows", rows.len());
-            (2 * shared > rows.len().min(seen.len())).then_some(text)
-        })
-    }
-
-    pub fn blanks(&self) -> impl Iterator<Item = String> {
-        [self.train.as_ref(), self.dev.as_ref(), Some(&self.test)].into_iter().flatten().filter_map(|split| {
-            let blank = split.examples.iter().filter(|it| it.text.trim().is_empty()).collect_vec();
-            Some(format!(
-                "{} of the rows of {} have a blank text, first row {}; they count, with the template as their prompt",
-                blank.len(),
-                split.path.display(),
-                blank.first()?.row
-            ))
-        })
+        Ok(TaskData { table, keys, task, data_seed, labels, train, dev, test })
     }
 
     pub fn train(&self) -> Result<&Split> {

@@ -1,10 +1,11 @@
 //! `[attacks.NAME]`
 
-use super::command::{self, CommandKeys};
+use super::command::CommandKeys;
 use super::source::Keys;
-use crate::methods::{Embeddings, LookAlikes, Profile, Pwws, RewriteSource, Rewriting, Served, TriggerSearch, Viper};
+use crate::methods::{Embeddings, Profile, Pwws, RewriteSource, Rewriting, Served, TriggerSearch, Viper};
 use crate::values::{Count, Share};
 use anyhow::Result;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
@@ -30,9 +31,7 @@ pub enum Method {
         substitutes: &'static str,
     },
     Viper(Viper),
-    Typos {
-        rate: Share,
-    },
+    Typos(TyposKeys),
     Rewrite {
         #[serde(flatten)]
         rewriting: Rewriting,
@@ -47,121 +46,158 @@ pub enum Method {
     Command(CommandKeys),
 }
 
-#[derive(Debug, Deserialize, Serialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct Sampling {
+    /// Attacks a seeded sample of so many test rows.
+    test_rows: Option<Count>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+pub(super) struct Budget {
+    /// For each row, the clean text included.
+    max_queries: Option<Count>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct ProfileKey {
+    /// VIPER's defaults are the paper's, so both profiles are the same.
+    #[serde(rename = "profile")]
+    _profile: Option<Profile>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct TextBuggerKeys {
+    #[serde(default)]
+    profile: Profile,
+    /// A file of word vectors to take substitutes from, in place of WordNet.
+    vectors: Option<String>,
+}
+
+#[derive(Debug, Deserialize, Serialize, JsonSchema)]
+#[serde(default)]
+pub struct TyposKeys {
+    /// Of the words with four or more letters.
+    pub rate: Share,
+}
+
+impl Default for TyposKeys {
+    fn default() -> TyposKeys {
+        TyposKeys { rate: Share(0.2) }
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct TriggerKeys {
+    #[serde(default)]
+    profile: Profile,
+    length: Option<Count>,
+    candidates: Option<Count>,
+    beam: Option<Count>,
+    epochs: Option<Count>,
+    batch: Option<Count>,
+    /// Training rows searched on, per class.
+    rows: Option<Count>,
+    /// Words that no trigger may hold.
+    #[serde(default)]
+    ban: Vec<String>,
+}
+
+#[derive(Debug, Deserialize, Serialize, JsonSchema)]
 pub struct GivenTriggers {
-    /// Token ids, by the label of the rows that they are put on.
+    /// In place of a search: token ids, by the label of the rows that they are put on.
     pub triggers: BTreeMap<String, Vec<u32>>,
 }
 
-#[derive(Debug, Deserialize, Serialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Debug, Deserialize, Serialize, JsonSchema)]
 pub struct Files {
+    /// The file for the test rows.
     pub path: String,
     /// The same for the dev rows. Without it the attack has no say in a step size.
     pub dev_path: Option<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct RewriteKeys {
+    /// A file of rewrites, in place of the rules.
+    path: Option<String>,
+    dev_path: Option<String>,
+    /// An OpenAI-compatible server, in place of the rules, such as "http://localhost:8000/v1".
+    address: Option<String>,
+    /// The served model's name.
+    model: Option<String>,
+    /// Adds the check of meaning.
+    embeddings: Option<EmbeddingsKeys>,
+    /// false keeps every rewrite but repeats.
+    filters: Option<bool>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct EmbeddingsKeys {
+    address: String,
+    model: String,
+    min_cosine: Option<Share>,
 }
 
 const METHODS: [&str; 8] = ["pwws", "textbugger", "viper", "rewrite", "uat", "typos", "file", "command"];
 
 pub(super) fn decode(name: &str, mut keys: Keys) -> Result<AttackKeys> {
     let method = keys.method(name, &METHODS)?;
-    let test_rows = keys.take("test_rows")?;
-    let max_queries = if ["uat", "typos", "file"].contains(&method) { None } else { keys.take("max_queries")? };
-    let attack = |method| Ok(AttackKeys { method, max_queries, test_rows });
+    let Sampling { test_rows } = keys.group()?;
+    let Budget { max_queries } = if ["uat", "typos", "file"].contains(&method) { Budget::default() } else { keys.group()? };
     let method = match method {
-        "pwws" => Method::Pwws(Pwws {
-            profile: profile(&mut keys)?,
-            placeholder: keys.take("placeholder")?.unwrap_or("[UNK]".into()),
-        }),
+        "pwws" => Method::Pwws(keys.last_group()?),
         "textbugger" => {
-            let (profile, vectors) = (profile(&mut keys)?, keys.take::<String>("vectors")?);
-            Method::TextBugger {
-                profile,
-                substitutes: if vectors.is_some() { "vectors" } else { "WordNet 3.0" },
-                vectors,
-            }
+            let TextBuggerKeys { profile, vectors } = keys.last_group()?;
+            Method::TextBugger { profile, substitutes: if vectors.is_some() { "vectors" } else { "WordNet 3.0" }, vectors }
         }
-        "viper" => Method::Viper(viper(&mut keys)?),
-        "typos" => Method::Typos { rate: keys.take("rate")?.unwrap_or(Share(0.2)) },
-        "rewrite" => return attack(rewrite(keys)?),
-        "uat" if keys.table.contains_key("triggers") => return attack(Method::GivenTriggers(keys.decode()?)),
-        "uat" => Method::SearchedTriggers(trigger_search(&mut keys)?),
-        "file" => return attack(Method::File(keys.decode()?)),
-        _ => Method::Command(command::take(&mut keys)?),
+        "viper" => Method::Viper(keys.group::<ProfileKey>().and_then(|_| keys.last_group())?),
+        "typos" => Method::Typos(keys.last_group()?),
+        "rewrite" => rewrite(keys)?,
+        "uat" if keys.table.contains_key("triggers") => Method::GivenTriggers(keys.last_group()?),
+        "uat" => Method::SearchedTriggers(trigger_search(keys)?),
+        "file" => Method::File(keys.last_group()?),
+        _ => Method::Command(keys.last_group()?),
     };
-    keys.finish()?;
-    attack(method)
+    Ok(AttackKeys { method, max_queries, test_rows })
 }
 
-fn profile(keys: &mut Keys) -> Result<Profile> {
-    Ok(keys.take("profile")?.unwrap_or_default())
-}
-
-fn viper(keys: &mut Keys) -> Result<Viper> {
-    // The defaults are the paper's, so both profiles are the same.
-    profile(keys)?;
-    Ok(Viper {
-        table: keys.take("table")?.unwrap_or(LookAlikes::Eces),
-        probability: keys.take("probability")?.unwrap_or(Share(0.3)),
-        generations: keys.take("generations")?.unwrap_or(Count(120)),
-    })
-}
-
-fn trigger_search(keys: &mut Keys) -> Result<TriggerSearch> {
-    let (profile, ban) = (profile(keys)?, keys.take("ban")?.unwrap_or_default());
+fn trigger_search(mut keys: Keys) -> Result<TriggerSearch> {
     keys.take_table("triggers")?;
-    let mut count = |key, default| keys.take(key).map(|count| count.unwrap_or(Count(default)).0);
+    let TriggerKeys { profile, length, candidates, beam, epochs, batch, rows, ban } = keys.last_group()?;
+    let or = |count: Option<Count>, default| count.map_or(default, |count| count.0);
     Ok(TriggerSearch {
         profile,
-        length: count("length", 3)?,
-        candidates: count("candidates", 5)?,
-        beam: count("beam", 5)?,
-        epochs: count("epochs", if profile == Profile::Paper { 10 } else { 5 })?,
-        batch: count("batch", 32)?,
-        rows: count("rows", 512)?,
+        length: or(length, 3),
+        candidates: or(candidates, 5),
+        beam: or(beam, 5),
+        epochs: or(epochs, if profile == Profile::Paper { 10 } else { 5 }),
+        batch: or(batch, 32),
+        rows: or(rows, 512),
         ban,
     })
 }
 
 /// A `path` means a file, an `address` a served model, and neither the rules.
-fn rewrite(mut keys: Keys) -> Result<Method> {
-    let (whole, filters) = (keys.clone(), keys.take("filters")?.unwrap_or(true));
-    let embeddings = keys.take_table("embeddings")?.map(|mut table| {
-        let embeddings =
-            Embeddings { min_cosine: table.take("min_cosine")?.unwrap_or(Share(0.8)), served: served(&mut table)? };
-        table.finish().map(|()| embeddings)
-    });
+fn rewrite(keys: Keys) -> Result<Method> {
+    let RewriteKeys { path, dev_path, address, model, embeddings, filters } = keys.clone().last_group()?;
+    let served = |key, address: String, model| {
+        let is_plain = ["http://", "https://"].iter().any(|scheme| address.starts_with(scheme)) && !address.contains(['@', '?']);
+        let remedy = r#"write the address as "http://localhost:8000/v1", with no password in it; a key goes in PREFIXLAB_API_KEY"#;
+        is_plain.then(|| Served { address: address.trim_end_matches('/').into(), model }).ok_or_else(|| keys.error(key, remedy))
+    };
+    let (source, files) = match (path, dev_path, address, model) {
+        (Some(path), dev_path, None, None) => (RewriteSource::File, Some(Files { path, dev_path })),
+        (None, None, Some(address), Some(model)) => (RewriteSource::Model(served("address", address, model)?), None),
+        (None, None, None, None) => (RewriteSource::Rules, None),
+        _ => return Err(keys.error("address", "give `path` for a file, both `address` and `model` for a server, or none of them")),
+    };
+    let filters = filters.unwrap_or(true);
     if embeddings.is_some() && !filters {
-        return Err(whole.error("filters", "`filters = false` leaves `embeddings` unused; remove one of them"));
+        return Err(keys.error("filters", "`filters = false` leaves `embeddings` unused; remove one of them"));
     }
-    let has = |key| whole.table.contains_key(key);
-    let (source, files) = if has("path") || has("dev_path") {
-        (RewriteSource::File, Some(keys.decode()?))
-    } else {
-        let source = if has("address") || has("model") {
-            RewriteSource::Model(served(&mut keys)?)
-        } else {
-            RewriteSource::Rules
-        };
-        ["path", "address", "model"].into_iter().try_for_each(|known| keys.take::<String>(known).map(drop))?;
-        keys.finish()?;
-        (source, None)
-    };
+    let embeddings = embeddings.map(|EmbeddingsKeys { address, model, min_cosine }| {
+        served("embeddings", address, model).map(|served| Embeddings { served, min_cosine: min_cosine.unwrap_or(Share(0.8)) })
+    });
     Ok(Method::Rewrite { rewriting: Rewriting { source, filters, embeddings: embeddings.transpose()? }, files })
-}
-
-fn served(keys: &mut Keys) -> Result<Served> {
-    let whole = keys.clone();
-    let is_plain = |address: &String| {
-        address.split_once("://").is_some_and(|(scheme, _)| ["http", "https"].contains(&scheme))
-            && !address.contains(['@', '?'])
-    };
-    let address = keys.take("address")?.filter(is_plain).ok_or_else(|| {
-        whole.error("address", r#"write the server's address as `address = "http://localhost:8000/v1"`, with no password in it; a key goes in PREFIXLAB_API_KEY"#)
-    })?;
-    let model = keys.take("model")?;
-    let model =
-        model.ok_or_else(|| whole.error("address", "the key `model` is missing; add the served model's name"))?;
-    Ok(Served { address: address.trim_end_matches('/').into(), model })
 }

@@ -1,39 +1,55 @@
 //! The keys of `method = "command"`.
 
-use super::source::Keys;
 use crate::values::Positive;
-use anyhow::Result;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Deserialize, Serialize, JsonSchema)]
 pub struct CommandKeys {
-    pub command: Vec<String>,
-    pub files: Vec<String>,
-    pub timeout: f64,
+    /// The program and its arguments, as a list or as one line. No shell runs it.
+    #[schemars(with = "Words")]
+    pub command: CommandLine,
+    /// Other files and folders that it reads, which travel with it.
+    #[serde(default)]
+    files: Option<Words>,
+    /// Seconds for which it may make no progress.
+    #[serde(default = "ten_minutes")]
+    pub timeout: Positive,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 #[serde(untagged, expecting = "expected a text, or a list of texts")]
 enum Words {
     Line(String),
     List(Vec<String>),
 }
 
-pub(super) fn take(keys: &mut Keys) -> Result<CommandKeys> {
-    let whole = keys.clone();
-    let command = match keys.take("command")? {
-        Some(Words::Line(line)) => shlex::split(&line),
-        Some(Words::List(words)) => Some(words),
-        None => None,
-    };
-    let remedy = r#"`command` must name a program; write `command = ["python3", "attack.py"]`"#;
-    Ok(CommandKeys {
-        command: command.filter(|words| !words.is_empty()).ok_or_else(|| whole.error("command", remedy))?,
-        files: match keys.take("files")? {
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(try_from = "Words")]
+pub struct CommandLine(pub Vec<String>);
+
+impl TryFrom<Words> for CommandLine {
+    type Error = &'static str;
+
+    fn try_from(words: Words) -> Result<CommandLine, &'static str> {
+        let words = match words {
+            Words::Line(line) => shlex::split(&line),
+            Words::List(words) => Some(words),
+        };
+        words.filter(|words| !words.is_empty()).map(CommandLine).ok_or(r#"`command` must name a program, as in ["python3", "attack.py"]"#)
+    }
+}
+
+impl CommandKeys {
+    pub fn files(&self) -> Vec<String> {
+        match self.files.clone() {
             Some(Words::Line(file)) => vec![file],
             Some(Words::List(files)) => files,
             None => Vec::new(),
-        },
-        timeout: keys.take("timeout")?.unwrap_or(Positive(600.0)).0,
-    })
+        }
+    }
+}
+
+fn ten_minutes() -> Positive {
+    Positive(600.0)
 }

@@ -4,6 +4,7 @@ use super::source::Keys;
 use crate::methods::{Centre, Collection, StepSearch, Tuning};
 use crate::values::{Count, NonNegative, Share};
 use anyhow::Result;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 const DEFAULT_GRID: [f64; 6] = [0.01, 0.02, 0.03, 0.05, 0.075, 0.1];
@@ -22,22 +23,26 @@ pub enum StepSize {
     Chosen(StepSearch),
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct RobustKeys {
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct RobustKeys {
+    /// The step size. Without it, one is chosen on the dev rows.
     lr: Option<NonNegative>,
     steps: Option<Count>,
+    /// Test rows that are tuned together. It changes the result.
     batch: Option<Count>,
+    /// How many of the first blocks the loss reads.
     blocks: Option<Count>,
+    /// Of the singular values' sum, for the manifold.
     share: Option<Share>,
-    #[serde(alias = "center")]
     centre: Option<Centre>,
     choose: Option<Choose>,
+    /// Step sizes to choose from.
     grid: Option<Vec<NonNegative>>,
+    /// The clean dev accuracy that a chosen step size may cost.
     max_clean_drop: Option<Share>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 enum Choose {
     One,
@@ -45,7 +50,8 @@ enum Choose {
 
 pub(super) fn decode(name: &str, mut keys: Keys) -> Result<Defence> {
     keys.method(name, &["robust-prefix"])?;
-    let robust: RobustKeys = keys.clone().decode()?;
+    keys.rename("center", "centre");
+    let robust: RobustKeys = keys.clone().last_group()?;
     let step_size = match robust.lr {
         Some(_) if robust.choose.is_some() || robust.grid.is_some() || robust.max_clean_drop.is_some() => {
             let message =

@@ -5,12 +5,14 @@ mod axes;
 pub mod command;
 pub mod defence;
 pub mod prefix;
+pub mod schema;
 mod source;
 pub mod task;
 
 use anyhow::{Result, bail};
 use prefixlab_devices::Precision;
-use serde::{Deserialize, de::IgnoredAny};
+use schemars::JsonSchema;
+use serde::Deserialize;
 use source::{Keys, Source};
 use std::path::{Path, PathBuf};
 
@@ -54,8 +56,8 @@ pub struct Variant<T> {
 }
 
 /// Narrows a table to some of the sweep. An empty list admits everything.
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[serde(default)]
 pub struct Only {
     model: Vec<String>,
     task: Vec<String>,
@@ -84,25 +86,24 @@ fn admits<T: PartialEq>(list: &[T], value: &T) -> bool {
     list.is_empty() || list.contains(value)
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Deserialize, JsonSchema)]
 struct TopKeys {
+    /// In the results. The default is the file's.
     name: Option<String>,
+    /// A folder, or a model on the Hugging Face hub as NAME or NAME@REVISION.
     model: Vec<String>,
+    /// Drives training and attacks.
     seed: Option<Vec<u32>>,
+    /// Drives samples and splits.
     data_seed: Option<Vec<u32>>,
+    /// "bf16" or "f32". The default is the lab's.
+    #[schemars(with = "Option<String>")]
     precision: Option<Precision>,
+    /// Kinds of device to time every training on.
     #[serde(default)]
     time_on: Vec<String>,
+    /// How many successes of each attack get attention maps.
     explain: Option<u8>,
-    #[serde(rename = "tasks")]
-    _tasks: Option<IgnoredAny>,
-    #[serde(rename = "prefixes")]
-    _prefixes: Option<IgnoredAny>,
-    #[serde(rename = "attacks")]
-    _attacks: Option<IgnoredAny>,
-    #[serde(rename = "defences")]
-    _defences: Option<IgnoredAny>,
 }
 
 impl Sweep {
@@ -114,7 +115,9 @@ impl Sweep {
         let source = Source { path, text };
         let mut root = source.root()?;
         root.make_lists(|key| ["model", "seed", "data_seed", "time_on"].contains(&key))?;
-        let top: TopKeys = root.clone().decode()?;
+        let mut rest = root.clone();
+        ["tasks", "prefixes", "attacks", "defences"].into_iter().try_for_each(|section| rest.take_table(section).map(drop))?;
+        let top: TopKeys = rest.last_group()?;
         let seeds = |listed: Option<Vec<u32>>| listed.unwrap_or(vec![1]).into_iter().map(u64::from).collect();
         let sweep = Sweep {
             name: top.name.unwrap_or_else(|| path.file_stem().unwrap_or_default().to_string_lossy().into_owned()),
@@ -138,6 +141,16 @@ impl Sweep {
     /// Paths in the file are relative to it.
     pub fn locate(&self, path: &str) -> PathBuf {
         self.path.parent().unwrap_or(Path::new("")).join(path)
+    }
+
+    /// Whether any of its jobs trains, searches or chooses on dev rows.
+    pub fn needs_dev_rows(&self) -> bool {
+        let mut prefixes = self.prefixes.iter().flat_map(|prefix| &prefix.table.variants);
+        let mut attacks = self.attacks.iter().flat_map(|table| &table.variants);
+        let mut defences = self.defences.iter().flat_map(|table| &table.variants);
+        prefixes.any(|it| matches!(it.keys, prefix::PrefixKeys::Trained(_)))
+            || attacks.any(|it| matches!(it.keys.method, attack::Method::SearchedTriggers(_)))
+            || defences.any(|it| matches!(it.keys.step_size, defence::StepSize::Chosen(_)))
     }
 
     fn check(&self) -> Result<()> {
@@ -191,7 +204,7 @@ fn read_table<T>(name: &str, mut keys: Keys, decode: fn(&str, Keys) -> Result<T>
     let only = match keys.take_table("only")? {
         Some(mut only) => {
             only.make_lists(|_| true)?;
-            only.decode()?
+            only.last_group()?
         }
         None => Only::default(),
     };

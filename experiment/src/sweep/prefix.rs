@@ -5,6 +5,7 @@ use crate::methods::{Answer, Ball, Keep, Loss, Parameters, Pgd, Training};
 use crate::values::{Count, NonNegative, Positive, Share};
 use anyhow::Result;
 use itertools::Itertools;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 const LOOKS_PER_EPOCH: usize = 4;
@@ -24,39 +25,43 @@ pub enum PrefixKeys {
     File(FileKeys),
 }
 
-#[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Debug, Deserialize, JsonSchema)]
 pub struct FileKeys {
+    /// A PEFT adapter's folder, or a safetensors file.
     pub path: String,
     pub answer: Option<Answer>,
 }
 
-#[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Debug, Deserialize, JsonSchema)]
 pub struct TrainingKeys {
     #[serde(default)]
     pub recipe: Recipe,
+    /// Keys and values in each layer.
     length: Option<Count>,
     answer: Option<Answer>,
     parameters: Option<Parameters>,
     loss: Option<Loss>,
     lr: Option<Positive>,
     epsilon: Option<Positive>,
+    /// A share of the steps.
     warmup: Option<Share>,
+    /// The largest gradient norm; 0 is no clipping.
     clip: Option<NonNegative>,
     batch: Option<Count>,
     epochs: Option<Count>,
     max_steps: Option<Count>,
+    /// Steps between looks at the dev rows.
     eval_every: Option<Count>,
     dropout: Option<bool>,
     keep: Option<Keep>,
+    /// Steps after which the prefix is also kept and attacked.
     #[serde(default)]
     pub snapshots: Vec<Count>,
     #[serde(skip)]
     adversary: Option<Pgd>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Recipe {
     #[default]
@@ -64,7 +69,25 @@ pub enum Recipe {
     Paper,
 }
 
-#[derive(PartialEq, Deserialize)]
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct Handling {
+    /// "best" sends on only the variant with the best dev accuracy.
+    select: Option<Select>,
+    /// Trains the table's seeds and variants as one job.
+    #[serde(default)]
+    together: bool,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct PgdKeys {
+    pgd_steps: Option<Count>,
+    pgd_step_size: Option<Positive>,
+    /// Of the ball that the perturbation stays in.
+    radius: Option<NonNegative>,
+    ball: Option<Ball>,
+}
+
+#[derive(PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 enum Select {
     All,
@@ -73,8 +96,8 @@ enum Select {
 
 pub(super) fn read(name: &str, mut keys: Keys) -> Result<PrefixTable> {
     let whole = keys.clone();
-    let select_best = keys.take("select")? == Some(Select::Best);
-    let together = keys.take("together")?.unwrap_or(false);
+    let Handling { select, together } = keys.group()?;
+    let select_best = select == Some(Select::Best);
     let table = read_table(name, keys, decode)?;
     if (select_best || together) && table.variants.iter().any(|variant| matches!(variant.keys, PrefixKeys::File(_))) {
         let key = if select_best { "select" } else { "together" };
@@ -91,16 +114,19 @@ pub(super) fn read(name: &str, mut keys: Keys) -> Result<PrefixTable> {
 
 fn decode(name: &str, mut keys: Keys) -> Result<PrefixKeys> {
     let adversary = match keys.method(name, &["standard", "adversarial", "file"])? {
-        "file" => return Ok(PrefixKeys::File(keys.decode()?)),
-        "adversarial" => Some(Pgd {
-            pgd_steps: keys.take("pgd_steps")?.unwrap_or(Count(10)).0,
-            pgd_step_size: keys.take("pgd_step_size")?.unwrap_or(Positive(1.25)).0,
-            radius: keys.take("radius")?.unwrap_or(NonNegative(5.0)).0,
-            ball: keys.take("ball")?.unwrap_or(Ball::Word),
-        }),
+        "file" => return Ok(PrefixKeys::File(keys.last_group()?)),
+        "adversarial" => {
+            let PgdKeys { pgd_steps, pgd_step_size, radius, ball } = keys.group()?;
+            Some(Pgd {
+                pgd_steps: pgd_steps.map_or(10, |steps| steps.0),
+                pgd_step_size: pgd_step_size.map_or(1.25, |size| size.0),
+                radius: radius.map_or(5.0, |radius| radius.0),
+                ball: ball.unwrap_or(Ball::Word),
+            })
+        }
         _ => None,
     };
-    Ok(PrefixKeys::Trained(Box::new(TrainingKeys { adversary, ..keys.decode()? })))
+    Ok(PrefixKeys::Trained(Box::new(TrainingKeys { adversary, ..keys.last_group()? })))
 }
 
 impl Recipe {

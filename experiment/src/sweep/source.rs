@@ -1,7 +1,10 @@
 //! TOML tables that remember where they stand, so that every error names its line.
 
+use super::schema::keys_of;
+use crate::data::text;
 use anyhow::{Context, Error, Result, anyhow, ensure};
 use itertools::Itertools;
+use schemars::JsonSchema;
 use serde::de::{DeserializeOwned, IntoDeserializer};
 use std::{fs::File, io::Read, ops::Range, path::Path};
 use toml::Spanned;
@@ -12,7 +15,7 @@ const MAX_BYTES: u64 = 1 << 20;
 pub fn read_text(path: &Path) -> Result<String> {
     let file = File::open(path).with_context(|| format!("cannot open the sweep file {}", path.display()))?;
     let mut text = String::new();
-    let length = file.take(MAX_BYTES + 1).read_to_string(&mut text);
+    let length = text::decoded(file, None).take(MAX_BYTES + 1).read_to_string(&mut text);
     let length = length.with_context(|| format!("{}: expected a TOML file saved as UTF-8", path.display()))?;
     ensure!(length as u64 <= MAX_BYTES, "{}: larger than the limit of 1 MiB; is it a sweep file?", path.display());
     Ok(text)
@@ -51,7 +54,7 @@ pub struct Keys<'a> {
     span: Range<usize>,
     pub table: DeTable<'a>,
     /// Keys that were read apart from the rest. They count as known when one is misspelt.
-    taken: Vec<&'static str>,
+    taken: Vec<String>,
 }
 
 impl<'a> Keys<'a> {
@@ -64,25 +67,46 @@ impl<'a> Keys<'a> {
         self.source.error(self.table.get(key).map_or(self.span.clone(), Spanned::span), message)
     }
 
-    pub fn decode<T: DeserializeOwned>(self) -> Result<T> {
-        self.decode_value(Spanned::new(self.span.clone(), DeValue::Table(self.table.clone())))
+    /// Takes the keys that a type reads.
+    pub fn group<T: DeserializeOwned + JsonSchema>(&mut self) -> Result<T> {
+        let own = self.split_off::<T>();
+        self.decode_value(own)
     }
 
-    pub fn take<T: DeserializeOwned>(&mut self, key: &'static str) -> Result<Option<T>> {
-        self.taken.push(key);
-        self.table.remove(key).map(|value| self.decode_value(value)).transpose()
+    /// The same, and refuses any other key. A misspelt key is named before the one that it leaves missing.
+    pub fn last_group<T: DeserializeOwned + JsonSchema>(mut self) -> Result<T> {
+        let own = self.split_off::<T>();
+        match self.table.keys().next() {
+            Some(key) => Err(self.source.error(key.span(), &self.explain(&format!("unknown field `{}`", key.get_ref())))),
+            None => self.decode_value(own),
+        }
     }
 
-    /// Refuses the keys that have not been taken.
-    pub fn finish(self) -> Result<()> {
-        #[derive(serde::Deserialize)]
-        #[serde(deny_unknown_fields)]
-        struct Nothing {}
-        self.decode::<Nothing>().map(drop)
+    fn split_off<T: JsonSchema>(&mut self) -> Spanned<DeValue<'a>> {
+        let names = keys_of::<T>();
+        let (own, others) = std::mem::take(&mut self.table).into_iter().partition(|(key, _)| names.contains_key(key.get_ref().as_ref()));
+        self.table = others;
+        self.taken.extend(names.into_iter().map(|(name, _)| name));
+        Spanned::new(self.span.clone(), DeValue::Table(own))
+    }
+
+    /// Adds the keys of these lines that the table lacks.
+    pub fn fill_in(&mut self, lines: &'static str) -> Result<()> {
+        for (key, value) in DeTable::parse(lines)?.into_inner() {
+            self.table.entry(key).or_insert(value);
+        }
+        Ok(())
+    }
+
+    /// Reads a key under the name of another.
+    pub fn rename(&mut self, other_spelling: &str, key: &'static str) {
+        if let Some((old, value)) = (!self.table.contains_key(key)).then(|| self.table.remove_entry(other_spelling)).flatten() {
+            self.table.insert(Spanned::new(old.span(), key.into()), value);
+        }
     }
 
     pub fn take_table(&mut self, key: &'static str) -> Result<Option<Keys<'a>>> {
-        self.taken.push(key);
+        self.taken.push(key.into());
         self.table.remove(key).map(|value| self.child(key, value)).transpose()
     }
 
@@ -96,7 +120,8 @@ impl<'a> Keys<'a> {
     /// The table's method, which is its name unless that is given.
     pub fn method(&mut self, name: &str, known: &[&'static str]) -> Result<&'static str> {
         let before = self.clone();
-        let given: Option<String> = self.take("method")?;
+        self.taken.push("method".into());
+        let given: Option<String> = self.table.remove("method").map(|value| self.decode_value(value)).transpose()?;
         let method = given.as_deref().unwrap_or(name);
         known.iter().copied().find(|&known| known == method).ok_or_else(|| {
             let mut keys = self.table.keys().map(|key| key.get_ref().as_ref());
@@ -142,7 +167,8 @@ impl<'a> Keys<'a> {
         let quoted: Vec<&str> = message.split('`').skip(1).step_by(2).collect();
         match quoted.as_slice() {
             [key, known @ ..] if message.starts_with("unknown field") => {
-                let known = [known, &self.taken].concat();
+                // Those of a table inside this one stand alone.
+                let known = if known.is_empty() { self.taken.iter().map(String::as_str).unique().collect() } else { known.to_vec() };
                 format!(
                     "unknown key `{key}`; did you mean `{}`? The keys here are {}",
                     nearest(key, &known),

@@ -26,7 +26,7 @@ struct Trial {
 pub async fn step_sizes(selection: &Selection<'_>, grid: &Grid) -> Result<Vec<Figure>> {
     let sql = "
         SELECT * FROM (
-            SELECT c.id, c.sweep, c.number AS revision, c.latest, c.model, c.task, c.seed, c.prefix, c.defence,
+            SELECT c.id, c.sweep, c.number AS revision, c.latest, c.model, c.task, c.seed, c.prefix, c.defence, c.variant,
                 trim(c.prefix || ' + ' || c.defence || ' ' || clean.variant) AS name,
                 trim(c.attack || ' ' || iif(clean.variant = '', c.variant, replace(c.variant, clean.variant, ''))) AS attack,
                 c.settings ->> '$.defence.lr' AS lr, c.accuracy

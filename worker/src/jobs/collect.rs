@@ -1,23 +1,43 @@
 use super::Job;
 use super::victim::{Victim, labelled};
 use anyhow::Result;
-use prefixlab_engine::manifold;
+use prefixlab_engine::manifold::Collector;
+use prefixlab_experiment::data::json::for_each_item;
 use prefixlab_experiment::job::{MANIFOLD, TRAIN};
 use prefixlab_experiment::methods::{Collection, Task};
 use prefixlab_experiment::rows::Example;
+use std::io::{BufReader, Seek};
+use std::{fs::File, ops::ControlFlow};
+
+/// Rows are read from their file so many at a time, so that memory does not grow with them.
+const ROWS_AT_A_TIME: usize = 8192;
 
 pub fn collect(job: &mut Job, task: &Task, collection: Collection) -> Result<()> {
-    let (victim, examples): (_, Vec<Example>) = (Victim::of(job, task)?, job.json(TRAIN)?);
-    let model = &victim.loaded.model;
-    model.prepare(manifold::collecting_pass(model, collection), false);
+    let (victim, file) = (Victim::of(job, task)?, File::open(job.path(TRAIN)?)?);
+    let mut collector = Collector::new(&victim.classifier, &victim.prefix, collection);
     job.start_computing();
 
-    let rows = labelled(&victim.encoder, &examples, &[])?;
-    let (manifold, correct) =
-        manifold::collect(&victim.classifier, &victim.prefix, &rows, collection, &|share| job.task.advance(share))?;
-    let (ranks, width) = (manifold.ranks(), model.config.width);
+    let (size, mut rows, mut done) = (file.metadata()?.len() as f64, 0, 0.0);
+    let mut add = |examples: &mut Vec<Example>| {
+        let (before, read) = (done, (&file).stream_position()? as f64 / size);
+        (rows, done) = (rows + examples.len(), read);
+        let examples = labelled(&victim.encoder, &std::mem::take(examples), &[])?;
+        collector.add(&examples, &|share| job.task.advance(before + share * (read - before)))
+    };
+    let mut waiting = Vec::new();
+    for_each_item(BufReader::new(&file), |example| {
+        if waiting.len() == ROWS_AT_A_TIME {
+            add(&mut waiting)?;
+        }
+        waiting.push(example);
+        Ok(ControlFlow::Continue(()))
+    })?;
+    add(&mut waiting)?;
+
+    let (manifold, correct) = collector.finish()?;
+    let (ranks, width) = (manifold.ranks(), victim.loaded.model.config.width);
     job.report
-        .inform(format!("{correct} of {} training rows are correct; the ranks are {ranks:?} of {width}", rows.len()));
+        .inform(format!("{correct} of {rows} training rows are correct; the ranks are {ranks:?} of {width}"));
     if correct <= width {
         job.report.warn(format!(
             "only {correct} correct rows span the manifold, in {width} dimensions; give more training rows"

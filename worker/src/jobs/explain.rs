@@ -3,6 +3,7 @@ use super::{Job, victim::Victim};
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use prefixlab_engine::attention_maps::{Maps, maps};
+use prefixlab_engine::prefix::Prefix;
 use prefixlab_engine::robust::RobustPrefix;
 use prefixlab_experiment::behaviour::{self, Explanation, Panel, Subject, rescaled};
 use prefixlab_experiment::job::SCORED;
@@ -109,23 +110,25 @@ impl Explainer<'_> {
             self.job.task.go_on()?;
             let inputs: Vec<_> = rows.iter().map(|row| victim.encode(row)).try_collect()?;
             let all = maps(&victim.classifier, context, &inputs.iter().map(|input| &input.ids[..]).collect_vec())?;
-            for (panels, row, input, maps) in itertools::izip!(&mut panels, rows, &inputs, all) {
-                panels.push(self.panel(input, row.trigger().len(), &maps)?);
+            let prefix = Prefix { keys_values: context.shallow_clone(), ..victim.prefix };
+            let probabilities = victim.classifier.probabilities(&prefix, &inputs, &|_| self.job.task.go_on())?;
+            for (panels, input, maps, probabilities) in itertools::izip!(&mut panels, &inputs, all, probabilities) {
+                panels.push(self.panel(input, &maps, &probabilities)?);
             }
         }
         Ok(panels)
     }
 
-    fn panel(&self, input: &Encoded, trigger_length: usize, maps: &Maps) -> Result<Panel> {
+    fn panel(&self, input: &Encoded, maps: &Maps, probabilities: &[f32]) -> Result<Panel> {
         let (trigger, text) =
-            ((0..trigger_length).collect_vec(), input.is_text.iter().positions(|&is| is).collect_vec());
+            (input.trigger.clone().collect_vec(), input.is_text.iter().positions(|&is| is).collect_vec());
         let spelled = |places: &[usize]| {
             places.iter().map(|&place| self.victim.loaded.tokenizer.decode(&[input.ids[place]])).try_collect()
         };
-        let predicted = argmax(&maps.probabilities);
+        let predicted = argmax(probabilities);
         Ok(Panel {
             predicted: self.victim.task.labels[predicted].clone(),
-            confidence: maps.probabilities[predicted],
+            confidence: probabilities[predicted],
             trigger: spelled(&trigger)?,
             tokens: spelled(&text)?,
             attention: rescaled(&maps.attention, &text, &text),

@@ -8,18 +8,17 @@ mod explain;
 mod rewrite;
 mod search;
 mod train;
-mod victim;
+pub mod victim;
 
+use crate::loaded::Loaded;
 use crate::task::Task;
 use crate::transfer::Transfer;
 use anyhow::{Context, Result};
-use prefixlab_engine::gpt2::Gpt2;
 use prefixlab_experiment::digest::Digest;
 use prefixlab_experiment::job::{FILE, Spec, numbered};
 use prefixlab_experiment::plan::{Named, json};
 use prefixlab_experiment::program::Program;
 use prefixlab_experiment::report::Report;
-use prefixlab_models::Tokenizer;
 use prefixlab_proto::Measures;
 use serde::{Serialize, de::DeserializeOwned};
 use std::cell::Cell;
@@ -51,19 +50,6 @@ pub fn memory_remedy(spec: &Spec) -> &'static str {
             "out of memory; set `together = false`, or use a device with more memory"
         }
         _ => "out of memory; lower the prefix's `length`, shorten the longest texts, or use a device with more memory",
-    }
-}
-
-pub struct Loaded {
-    /// The digests of its configuration, tokenizer and weights.
-    pub files: [Digest; 3],
-    pub tokenizer: Tokenizer,
-    pub model: Gpt2,
-}
-
-impl Loaded {
-    pub fn weights(&self) -> Digest {
-        self.files[2]
     }
 }
 
@@ -140,9 +126,16 @@ impl<'a> Job<'a> {
         self.inputs.contains_key(name)
     }
 
+    fn input(&self, name: &str) -> Result<Digest> {
+        self.inputs.get(name).copied().with_context(|| format!("the job lacks its input `{name}`"))
+    }
+
     fn bytes(&self, name: &str) -> Result<Vec<u8>> {
-        self.transfer
-            .read(*self.inputs.get(name).with_context(|| format!("the job lacks its input `{name}`"))?, self.task)
+        self.transfer.read(self.input(name)?, self.task)
+    }
+
+    fn path(&self, name: &str) -> Result<std::path::PathBuf> {
+        self.transfer.path(self.input(name)?, self.task)
     }
 
     fn json<T: DeserializeOwned>(&self, name: &str) -> Result<T> {

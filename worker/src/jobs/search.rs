@@ -72,7 +72,7 @@ impl WhiteBox for ClassRows<'_> {
         self.job.task.go_on()?;
         let rows = with_trigger(trigger, batch.iter().map(|&row| &self.train[row]));
         Ok(self.job.in_model(|| {
-            triggers::gains(&self.victim.classifier, &self.victim.prefix, &rows, trigger.len(), self.loss)
+            triggers::gains(&self.victim.classifier, &self.victim.prefix, &rows, self.loss)
         }))
     }
 
@@ -83,6 +83,6 @@ impl WhiteBox for ClassRows<'_> {
 
 fn with_trigger<'r>(trigger: &[u32], rows: impl Iterator<Item = &'r Labelled>) -> Vec<Labelled> {
     let mut rows = rows.cloned().collect_vec();
-    rows.iter_mut().for_each(|row| row.input.ids[..trigger.len()].copy_from_slice(trigger));
+    rows.iter_mut().for_each(|row| row.input.ids[row.input.trigger.clone()].copy_from_slice(trigger));
     rows
 }

@@ -1,6 +1,7 @@
 //! A job's prefix on its model and task: texts in, probabilities out.
 
-use super::{Job, Loaded};
+use super::Job;
+use crate::loaded::Loaded;
 use anyhow::{Result, ensure};
 use prefixlab_attacks::distance;
 use prefixlab_attacks::pool::{self, Progress, Query};
@@ -22,8 +23,11 @@ pub struct Victim<'a> {
 
 impl<'a> Victim<'a> {
     pub fn of<'j: 'a>(job: &Job<'j>, task: &'a Task) -> Result<Victim<'a>> {
-        let loaded = job.loaded()?;
-        let file = PrefixFile::parse(&job.bytes(PREFIX)?, &loaded.model.config, loaded.weights())?;
+        Victim::new(job.loaded()?, task, &job.bytes(PREFIX)?)
+    }
+
+    pub fn new(loaded: &'a Loaded, task: &'a Task, prefix: &[u8]) -> Result<Victim<'a>> {
+        let file = PrefixFile::parse(prefix, &loaded.model.config, loaded.weights())?;
         let encoder = Encoder::new(&loaded.tokenizer, task, file.length, file.answer)?;
         let classifier = Classifier::new(&loaded.model, &encoder.labels);
         Ok(Victim { loaded, task, prefix: Prefix::new(&file, &loaded.model), encoder, classifier })

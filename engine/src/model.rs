@@ -1,13 +1,15 @@
-//! GPT-2 (Radford et al., 2019), frozen, over packs. Names are the checkpoint's own.
+//! A frozen decoder over packs: the one forward pass, for every family of models.
 
+use crate::blocks::{Block, Ends, Weights};
 use crate::dropout::{Dropout, Site, Tables};
 use crate::kernels::attention::{Attention, Tap};
 use crate::kernels::linear::Linear;
-use crate::kernels::norm::{LayerNorm, Update};
+use crate::kernels::norm::{Norm, Update};
+use crate::kernels::rotary::Turns;
 use crate::pack::{Pack, Queries};
-use crate::runtime::{Runtime, kind, pick};
+use crate::runtime::{Runtime, kind, pick, upload};
 use prefixlab_devices::Precision;
-use prefixlab_models::{Checkpoint, Config, Format};
+use prefixlab_models::{Checkpoint, Config};
 use std::cell::{Cell, OnceCell};
 use tch::{Kind, Tensor};
 
@@ -29,7 +31,7 @@ pub struct Pass<'a> {
 pub struct Output {
     /// After each block, the residual stream at the positions that are read: `[reads, width]` in f32.
     pub states: Vec<Tensor>,
-    /// For each block, `[rows, 2 * width]`, if they were asked for.
+    /// For each block, `[rows, 2 * key width]`, if they were asked for.
     pub keys_values: Vec<Tensor>,
 }
 
@@ -39,34 +41,27 @@ impl Output {
     }
 }
 
-/// A block's work up to its attention. That of the first block is the same under every context.
-pub struct Projected {
+/// A block's work up to its attention.
+struct Projected {
     residual: Tensor,
     queries: Tensor,
     keys_values: Tensor,
 }
 
-struct Block {
-    kind: Kind,
-    ln_1: LayerNorm,
-    /// `c_attn`, in two parts, since the last block needs queries only where it is read.
-    queries: Linear,
-    keys_values: Linear,
-    attn_proj: Linear,
-    ln_2: LayerNorm,
-    mlp_fc: Linear,
-    mlp_proj: Linear,
+/// The part of a pass that no context touches.
+pub struct Start {
+    first: Projected,
+    /// Where positions are rotary: the turns of all the rows, and of those that are read.
+    turns: Option<[Turns; 2]>,
 }
 
-pub struct Gpt2 {
+pub struct Model {
     pub config: Config,
     pub precision: Precision,
     pub runtime: Runtime,
     checkpoint: Checkpoint,
-    /// In f32, with the marker's zeros as a last row.
-    wte: Tensor,
-    wpe: Tensor,
-    ln_f: LayerNorm,
+    ends: Ends,
+    rotary_rates: Option<Tensor>,
     /// For each layer, its block in each precision that has been used.
     blocks: Vec<[OnceCell<Block>; 2]>,
     head: OnceCell<Linear>,
@@ -74,14 +69,13 @@ pub struct Gpt2 {
     tokens: Cell<u64>,
 }
 
-impl Gpt2 {
-    pub fn load(config: Config, checkpoint: Checkpoint, precision: Precision, runtime: Runtime) -> Gpt2 {
-        let weights = Weights { checkpoint: &checkpoint, config: &config, precision: Precision::F32, runtime };
-        let wte = weights.tensor("wte.weight").constant_pad_nd([0, 0, 0, 1]);
-        let (wpe, ln_f) = (weights.tensor("wpe.weight"), weights.layer_norm("ln_f"));
+impl Model {
+    pub fn load(config: Config, checkpoint: Checkpoint, precision: Precision, runtime: Runtime) -> Model {
+        let ends = Weights { checkpoint: &checkpoint, config: &config, precision: Precision::F32, runtime }.ends();
+        let rotary_rates = (!config.rotary_rates.is_empty()).then(|| upload(&config.rotary_rates, runtime.device));
         let blocks = (0..config.layers).map(|_| Default::default()).collect();
         let (head, dropout, tokens) = Default::default();
-        let model = Gpt2 { config, precision, runtime, checkpoint, wte, wpe, ln_f, blocks, head, dropout, tokens };
+        let model = Model { config, precision, runtime, checkpoint, ends, rotary_rates, blocks, head, dropout, tokens };
         model.prepare(model.whole(), false);
         model
     }
@@ -101,21 +95,23 @@ impl Gpt2 {
     /// Lays out the weights that `pass` needs, which its first run would otherwise do.
     pub fn prepare(&self, pass: Pass, backward: bool) {
         for layer in 0..pass.depth {
-            let Block { queries, keys_values, attn_proj, mlp_fc, mlp_proj, .. } = self.block(layer, pass);
+            let Block { queries, keys_values, attention_output, mlp_input, mlp_output, .. } = self.block(layer, pass);
             if backward {
-                [queries, keys_values, attn_proj, mlp_fc, mlp_proj].into_iter().for_each(Linear::prepare_backward);
+                [queries, keys_values, attention_output, mlp_input, mlp_output].into_iter().for_each(Linear::prepare_backward);
             }
         }
     }
 
-    /// `contexts` is `[rows, layers, 2 * width]` in f32: keys and values for the pack's sequences to attend to.
+    /// `contexts` is `[rows, layers, 2 * key width]` in f32: keys and values for the pack's sequences to attend to.
     pub fn forward(&self, pack: &Pack, contexts: &Tensor, pass: Pass) -> Output {
         self.resume(pack, &self.start(pack, pass), contexts, pass)
     }
 
-    /// The part of a pass that no context touches.
-    pub fn start(&self, pack: &Pack, pass: Pass) -> Projected {
-        let mut x = pick(&self.wte, &pack.tokens) + self.wpe.index_select(0, &pack.positions);
+    pub fn start(&self, pack: &Pack, pass: Pass) -> Start {
+        let mut x = pick(&self.ends.tokens, &pack.tokens);
+        if let Some(positions) = &self.ends.positions {
+            x += positions.index_select(0, &pack.positions);
+        }
         if let Some(offsets) = pass.offsets {
             x += offsets;
         }
@@ -123,17 +119,19 @@ impl Gpt2 {
             x *= dropout.embeddings();
         }
         let first = self.block(0, pass);
-        let normed = first.ln_1.apply(&x).to_kind(first.kind);
-        self.project(0, [x, normed], pack, pass)
+        let normed = first.attention_norm.apply(&x).to_kind(first.kind);
+        let turns = self.rotary_rates.as_ref().map(|rates| Turns::new(&pack.positions, rates));
+        let turns = turns.map(|all| (all.of_rows(&pack.reads), all)).map(|(reads, all)| [all, reads]);
+        Start { first: self.project(0, [x, normed], &turns, pack, pass), turns }
     }
 
     /// The rest of the pass.
-    pub fn resume(&self, pack: &Pack, start: &Projected, contexts: &Tensor, pass: Pass) -> Output {
+    pub fn resume(&self, pack: &Pack, start: &Start, contexts: &Tensor, pass: Pass) -> Output {
         self.tokens.set(self.tokens.get() + pack.used_rows(Queries::All) as u64);
         let mut output = Output { states: Vec::new(), keys_values: Vec::new() };
         let mut next = None;
         for (layer, contexts) in contexts.unbind(1).iter().enumerate().take(pass.depth) {
-            let projected = next.as_ref().unwrap_or(start);
+            let projected = next.as_ref().unwrap_or(&start.first);
             output.keys_values.extend(pass.keep_keys_values.then(|| projected.keys_values.shallow_clone()));
             let (x, update) = self.attend_and_feed_forward(layer, projected, contexts, pack, pass);
             let reads = if layer + 1 == pass.depth {
@@ -141,7 +139,7 @@ impl Gpt2 {
             } else {
                 let block = self.block(layer + 1, pass);
                 let projected =
-                    next.insert(self.project(layer + 1, block.ln_1.after(&x, update, block.kind), pack, pass));
+                    next.insert(self.project(layer + 1, block.attention_norm.after(&x, update, block.kind), &start.turns, pack, pass));
                 match asking(layer + 1, pass) {
                     Queries::All => projected.residual.index_select(0, &pack.reads),
                     Queries::Reads => projected.residual.shallow_clone(),
@@ -152,14 +150,27 @@ impl Gpt2 {
         output
     }
 
-    fn project(&self, layer: usize, [x, normed]: [Tensor; 2], pack: &Pack, pass: Pass) -> Projected {
+    fn project(&self, layer: usize, [x, normed]: [Tensor; 2], turns: &Option<[Turns; 2]>, pack: &Pack, pass: Pass) -> Projected {
         let block = self.block(layer, pass);
-        let keys_values = block.keys_values.apply(&normed);
+        let mut keys_values = block.keys_values.apply(&normed);
         let [residual, normed] = match asking(layer, pass) {
             Queries::All => [x, normed],
             Queries::Reads => [x, normed].map(|all| all.index_select(0, &pack.reads)),
         };
-        Projected { residual, queries: block.queries.apply(&normed), keys_values }
+        let mut queries = block.queries.apply(&normed);
+        if let Some([of_queries, of_keys]) = &block.head_norms {
+            let by_head = |norm: &Norm, x: &Tensor| {
+                norm.apply(&x.unflatten(1, [-1, self.config.head_width as i64]).to_kind(Kind::Float)).flatten(1, -1).to_kind(block.kind)
+            };
+            let halves = keys_values.chunk(2, 1);
+            (queries, keys_values) = (by_head(of_queries, &queries), Tensor::cat(&[&by_head(of_keys, &halves[0]), &halves[1]], 1));
+        }
+        if let Some(turns) = turns {
+            let (kernels, width) = (self.runtime.kernels, queries.size()[1] as usize);
+            queries = turns[asking(layer, pass) as usize].apply(kernels, &queries, width);
+            keys_values = turns[Queries::All as usize].apply(kernels, &keys_values, self.config.key_width());
+        }
+        Projected { residual, queries, keys_values }
     }
 
     /// The stream after attention, and the MLP's output, which the next norm adds to it.
@@ -183,14 +194,20 @@ impl Gpt2 {
             tap: pass.tap.filter(|_| asking == Queries::Reads),
         };
         let mixed = attention.apply(self.runtime.kernels, &input.queries, &input.keys_values, contexts);
-        let attended = update(block.attn_proj.apply(&mixed), Site::AttentionOutput);
-        let [x, normed] = block.ln_2.after(&input.residual, attended, block.kind);
-        (x, update(block.mlp_proj.apply(&block.mlp_fc.apply_and_gelu(&normed)), Site::MlpOutput))
+        let attended = update(block.attention_output.apply(&mixed), Site::AttentionOutput);
+        let [x, normed] = block.mlp_norm.after(&input.residual, attended, block.kind);
+        let inner = block.activation.apply(self.runtime.kernels, &block.mlp_input.apply(&normed));
+        (x, update(block.mlp_output.apply(&inner), Site::MlpOutput))
     }
 
     /// `[vocabulary, width]`
     pub fn embeddings(&self) -> Tensor {
-        self.wte.narrow(0, 0, self.config.vocabulary as i64)
+        self.ends.tokens.narrow(0, 0, self.config.vocabulary as i64)
+    }
+
+    /// The same for the output layer, which many models tie to those.
+    pub fn output_embeddings(&self) -> &Tensor {
+        &self.ends.outputs
     }
 
     pub fn mean_embedding_norm(&self) -> f64 {
@@ -199,20 +216,20 @@ impl Gpt2 {
 
     /// The logits of the tokens whose embeddings are `head`. They are near ±100, too coarse in bf16, so this is f32.
     pub fn logits(&self, last_state: &Tensor, head: &Tensor) -> Tensor {
-        self.ln_f.apply(last_state).matmul(&head.tr())
+        self.ends.norm.apply(last_state).matmul(&head.tr())
     }
 
     /// The logits of every token, less their mean. That leaves the softmax as it is, and makes bf16 fine enough.
     pub fn centred_vocabulary_logits(&self, last_state: &Tensor) -> Tensor {
-        self.head().apply(&self.ln_f.apply(last_state).to_kind(kind(self.precision))).to_kind(Kind::Float)
+        self.head().apply(&self.ends.norm.apply(last_state).to_kind(kind(self.precision))).to_kind(Kind::Float)
     }
 
     pub(crate) fn head(&self) -> &Linear {
         self.head.get_or_init(|| {
-            let centred = self.embeddings() - self.embeddings().mean_dim(0, true, Kind::Float);
+            let centred = &self.ends.outputs - self.ends.outputs.mean_dim(0, true, Kind::Float);
             // A softmax's gradient sums to zero, so going backward the mean makes no difference.
             Linear::new(centred.to_kind(kind(self.precision)), None, self.runtime.linear_kernels(self.precision))
-                .with_gradient_through(&self.embeddings())
+                .with_gradient_through(&self.ends.outputs)
         })
     }
 
@@ -234,56 +251,4 @@ impl Gpt2 {
 
 fn asking(layer: usize, pass: Pass) -> Queries {
     if layer + 1 == pass.depth { Queries::Reads } else { Queries::All }
-}
-
-/// Reads the checkpoint onto the device, in one precision.
-struct Weights<'a> {
-    checkpoint: &'a Checkpoint,
-    config: &'a Config,
-    precision: Precision,
-    runtime: Runtime,
-}
-
-impl Weights<'_> {
-    fn tensor(&self, name: &str) -> Tensor {
-        self.checkpoint.with(name, |stored| {
-            let format = match stored.format {
-                Format::F32 => Kind::Float,
-                Format::F16 => Kind::Half,
-                Format::Bf16 => Kind::BFloat16,
-            };
-            let shape: Vec<i64> = stored.shape.iter().map(|&size| size as i64).collect();
-            Tensor::from_data_size(stored.bytes, &shape, format)
-                .to_device(self.runtime.device)
-                .to_kind(kind(self.precision))
-        })
-    }
-
-    fn layer_norm(&self, name: &str) -> LayerNorm {
-        let [weight, bias] = Weights { precision: Precision::F32, ..*self }.weight_and_bias(name);
-        LayerNorm::new(weight, bias, self.config.layer_norm_epsilon, self.runtime.kernels)
-    }
-
-    fn weight_and_bias(&self, name: &str) -> [Tensor; 2] {
-        ["weight", "bias"].map(|part| self.tensor(&format!("{name}.{part}")))
-    }
-
-    fn block(&self, layer: usize) -> Block {
-        let kernels = self.runtime.linear_kernels(self.precision);
-        // The checkpoint stores each matrix as [inputs, outputs].
-        let linear = |[weight, bias]: [Tensor; 2]| Linear::new(weight.tr(), Some(bias), kernels);
-        let part = |name: &str| self.weight_and_bias(&format!("h.{layer}.{name}"));
-        let (c_attn, width) = (part("attn.c_attn"), self.config.width as i64);
-        let columns = |start, count| c_attn.each_ref().map(|tensor| tensor.narrow(-1, start, count));
-        Block {
-            kind: kind(self.precision),
-            ln_1: self.layer_norm(&format!("h.{layer}.ln_1")),
-            queries: linear(columns(0, width)),
-            keys_values: linear(columns(width, 2 * width)),
-            attn_proj: linear(part("attn.c_proj")),
-            ln_2: self.layer_norm(&format!("h.{layer}.ln_2")),
-            mlp_fc: linear(part("mlp.c_fc")),
-            mlp_proj: linear(part("mlp.c_proj")),
-        }
-    }
 }

@@ -1,0 +1,125 @@
+//! Each family's weights, as the parts that the one forward pass takes. Names are the checkpoints' own.
+
+use crate::kernels::activation::Activation;
+use crate::kernels::{linear::Linear, norm::Norm};
+use crate::runtime::{Runtime, kind};
+use prefixlab_devices::Precision;
+use prefixlab_models::{Checkpoint, Config, Family, Format};
+use tch::{Kind, Tensor};
+
+pub struct Block {
+    pub kind: Kind,
+    pub attention_norm: Norm,
+    /// Apart from the keys and values, since the last block needs queries only where it is read.
+    pub queries: Linear,
+    pub keys_values: Linear,
+    /// On each head of the queries, and of the keys.
+    pub head_norms: Option<[Norm; 2]>,
+    pub attention_output: Linear,
+    pub mlp_norm: Norm,
+    pub mlp_input: Linear,
+    pub activation: Activation,
+    pub mlp_output: Linear,
+}
+
+/// What lies before the first block and after the last, in f32.
+pub struct Ends {
+    /// With the marker's zeros as a last row.
+    pub tokens: Tensor,
+    pub positions: Option<Tensor>,
+    pub norm: Norm,
+    /// `[vocabulary, width]`
+    pub outputs: Tensor,
+}
+
+/// Reads the checkpoint onto the device, in one precision.
+pub struct Weights<'a> {
+    pub checkpoint: &'a Checkpoint,
+    pub config: &'a Config,
+    pub precision: Precision,
+    pub runtime: Runtime,
+}
+
+impl Weights<'_> {
+    pub fn ends(&self) -> Ends {
+        let (tokens, norm) = if self.config.family == Family::Gpt2 { ("wte.weight", "ln_f") } else { ("embed_tokens.weight", "norm") };
+        let tokens = self.tensor(tokens).constant_pad_nd([0, 0, 0, 1]);
+        let outputs = self.optional("lm_head.weight").unwrap_or_else(|| tokens.narrow(0, 0, self.config.vocabulary as i64));
+        Ends { tokens, positions: self.optional("wpe.weight"), norm: self.norm(norm), outputs }
+    }
+
+    pub fn block(&self, layer: usize) -> Block {
+        if self.config.family == Family::Gpt2 { self.gpt2_block(layer) } else { self.llama_block(layer) }
+    }
+
+    fn gpt2_block(&self, layer: usize) -> Block {
+        // The checkpoint stores each matrix as [inputs, outputs].
+        let linear = |[weight, bias]: [Tensor; 2]| self.linear(weight.tr(), Some(bias));
+        let part = |name: &str| ["weight", "bias"].map(|part| self.tensor(&format!("h.{layer}.{name}.{part}")));
+        let (c_attn, width) = (part("attn.c_attn"), self.config.width as i64);
+        let columns = |start, count| c_attn.each_ref().map(|tensor| tensor.narrow(-1, start, count));
+        Block {
+            kind: kind(self.precision),
+            attention_norm: self.norm(&format!("h.{layer}.ln_1")),
+            queries: linear(columns(0, width)),
+            keys_values: linear(columns(width, 2 * width)),
+            head_norms: None,
+            attention_output: linear(part("attn.c_proj")),
+            mlp_norm: self.norm(&format!("h.{layer}.ln_2")),
+            mlp_input: linear(part("mlp.c_fc")),
+            activation: Activation::Gelu,
+            mlp_output: linear(part("mlp.c_proj")),
+        }
+    }
+
+    fn llama_block(&self, layer: usize) -> Block {
+        let norm = |name: &str| self.norm(&format!("layers.{layer}.{name}"));
+        // Layers that read the same input become one product.
+        let linear = |names: &[&str]| {
+            let all = |part| names.iter().map(move |name| format!("layers.{layer}.{name}.{part}"));
+            let biases: Option<Vec<_>> = all("bias").map(|name| self.optional(&name)).collect();
+            let weights: Vec<_> = all("weight").map(|name| self.tensor(&name)).collect();
+            self.linear(Tensor::cat(&weights, 0), biases.map(|biases| Tensor::cat(&biases, 0)))
+        };
+        let has_head_norms = matches!(self.config.family, Family::Llama { head_norms: true, .. });
+        Block {
+            kind: kind(self.precision),
+            attention_norm: norm("input_layernorm"),
+            queries: linear(&["self_attn.q_proj"]),
+            keys_values: linear(&["self_attn.k_proj", "self_attn.v_proj"]),
+            head_norms: has_head_norms.then(|| ["self_attn.q_norm", "self_attn.k_norm"].map(norm)),
+            attention_output: linear(&["self_attn.o_proj"]),
+            mlp_norm: norm("post_attention_layernorm"),
+            mlp_input: linear(&["mlp.gate_proj", "mlp.up_proj"]),
+            activation: Activation::GatedSilu,
+            mlp_output: linear(&["mlp.down_proj"]),
+        }
+    }
+
+    fn linear(&self, weight: Tensor, bias: Option<Tensor>) -> Linear {
+        Linear::new(weight, bias, self.runtime.linear_kernels(self.precision))
+    }
+
+    /// A layer norm where the checkpoint has a bias, and an RMS norm where it has none.
+    fn norm(&self, name: &str) -> Norm {
+        let exact = Weights { precision: Precision::F32, ..*self };
+        let (weight, bias) = (exact.tensor(&format!("{name}.weight")), exact.optional(&format!("{name}.bias")));
+        Norm::new(weight, bias, self.config.norm_epsilon, self.runtime.kernels)
+    }
+
+    fn optional(&self, name: &str) -> Option<Tensor> {
+        self.checkpoint.has(name).then(|| self.tensor(name))
+    }
+
+    fn tensor(&self, name: &str) -> Tensor {
+        self.checkpoint.with(name, |stored| {
+            let format = match stored.format {
+                Format::F32 => Kind::Float,
+                Format::F16 => Kind::Half,
+                Format::Bf16 => Kind::BFloat16,
+            };
+            let shape: Vec<i64> = stored.shape.iter().map(|&size| size as i64).collect();
+            Tensor::from_data_size(stored.bytes, &shape, format).to_device(self.runtime.device).to_kind(kind(self.precision))
+        })
+    }
+}

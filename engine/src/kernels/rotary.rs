@@ -1,0 +1,67 @@
+//! Rotary positions (Su et al., 2021). In each head, number `i` of the first half and of the second turn as a pair.
+
+use super::Kernels;
+use super::bridge::{parallel_for, with_backward};
+use super::lanes::{Number, Rows, for_kind};
+use multiversion::multiversion;
+use std::ops::Range;
+use tch::{Kind, Tensor};
+
+const ROWS_PER_THREAD: usize = 32;
+
+/// `[rows, head width]` in f32: for each row the cosines of its angles, and then their sines.
+pub struct Turns(Tensor);
+
+impl Turns {
+    pub fn new(positions: &Tensor, rates: &Tensor) -> Turns {
+        let angles = positions.to_kind(Kind::Float).outer(rates);
+        Turns(Tensor::cat(&[angles.cos(), angles.sin()], 1))
+    }
+
+    pub fn of_rows(&self, rows: &Tensor) -> Turns {
+        Turns(self.0.index_select(0, rows))
+    }
+
+    /// Turns the heads in the first `width` columns of `x`, and leaves the rest.
+    pub fn apply(&self, kernels: Kernels, x: &Tensor, width: usize) -> Tensor {
+        if kernels == Kernels::Cpu {
+            let turns = self.0.shallow_clone();
+            let [y] = with_backward([for_kind!(x.kind(), turned(x, &turns, width, 1.0))], [x], move |[gradient]| {
+                [gradient.map_or_else(Tensor::new, |it| for_kind!(it.kind(), turned(&it.contiguous(), &turns, width, -1.0)))]
+            });
+            return y;
+        }
+        let (turns, head_width) = (self.0.unsqueeze(1).chunk(2, -1), self.0.size()[1]);
+        let halves = x.narrow(1, 0, width as i64).unflatten(1, [-1, head_width]).chunk(2, -1);
+        let ((a, b), (cos, sin)) = ((&halves[0], &halves[1]), (&turns[0], &turns[1]));
+        let heads = Tensor::cat(&[a * cos - b * sin, b * cos + a * sin], -1).flatten(1, -1).to_kind(x.kind());
+        Tensor::cat(&[heads, x.slice(1, width as i64, None, 1)], 1)
+    }
+}
+
+/// A `direction` of −1 turns back, which is the backward pass.
+fn turned<T: Number>(x: &Tensor, turns: &Tensor, width: usize, direction: f32) -> Tensor {
+    let (result, size) = (x.empty_like(), x.size());
+    let (x, turns_of, out) = (Rows::<T>::of(x), Rows::of(turns), Rows::of(&result));
+    let widths = [turns.size()[1] as usize, width, size[1] as usize];
+    parallel_for(size[0] as usize, ROWS_PER_THREAD, |rows| turn_rows(&x, &turns_of, &out, rows, widths, direction));
+    result
+}
+
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512vl+avx512dq", "x86_64+avx2+fma"))]
+fn turn_rows<T: Number>(x: &Rows<T>, turns: &Rows<f32>, out: &Rows<T>, rows: Range<usize>, widths: [usize; 3], direction: f32) {
+    let [head_width, turned, whole] = widths;
+    for row in rows {
+        // SAFETY: this row is one thread's alone.
+        let (out, x) = (unsafe { out.write(row, 0..whole) }, x.read(row, 0..whole));
+        let (cos, sin) = turns.read(row, 0..head_width).split_at(head_width / 2);
+        out[turned..].copy_from_slice(&x[turned..]);
+        for (out, x) in out[..turned].chunks_exact_mut(head_width).zip(x.chunks_exact(head_width)) {
+            let ((first, second), (a, b)) = (out.split_at_mut(head_width / 2), x.split_at(head_width / 2));
+            for (((first, second), (a, b)), (cos, sin)) in first.iter_mut().zip(second).zip(a.iter().zip(b)).zip(cos.iter().zip(sin)) {
+                let (a, b, sin) = (a.widen(), b.widen(), direction * sin);
+                (*first, *second) = (T::narrow(a * cos - b * sin), T::narrow(b * cos + a * sin));
+            }
+        }
+    }
+}

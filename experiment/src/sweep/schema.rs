@@ -1,0 +1,94 @@
+//! The sweep file's JSON Schema, for editors. It is made from the types that read the file.
+
+use super::attack::{self, Budget, Files, GivenTriggers, Sampling};
+use super::command::CommandKeys;
+use super::{Only, TopKeys, axes::HOLD_LISTS, defence, prefix, task};
+use crate::data::table::Layout;
+use crate::methods::{Pwws, Viper};
+use schemars::{JsonSchema, generate::SchemaSettings};
+use serde_json::{Map, Value, json};
+
+type Properties = Map<String, Value>;
+
+/// The keys that a type reads.
+pub(super) fn keys_of<T: JsonSchema>() -> Properties {
+    let settings = SchemaSettings::draft07().with(|settings| settings.inline_subschemas = true);
+    let mut schema = settings.into_generator().into_root_schema_for::<T>();
+    schema.remove("properties").and_then(|properties| serde_json::from_value(properties).ok()).unwrap_or_default()
+}
+
+pub fn schema() -> Value {
+    let trained = || vec![keys_of::<prefix::TrainingKeys>(), keys_of::<prefix::Handling>()];
+    let prefixes = [
+        ("standard", trained()),
+        ("adversarial", [trained(), vec![keys_of::<prefix::PgdKeys>()]].concat()),
+        ("file", vec![keys_of::<prefix::FileKeys>()]),
+    ];
+    let search = |own: Vec<Properties>| [own, vec![keys_of::<Budget>()]].concat();
+    let attacks = [
+        ("pwws", search(vec![keys_of::<Pwws>()])),
+        ("textbugger", search(vec![keys_of::<attack::TextBuggerKeys>()])),
+        ("viper", search(vec![keys_of::<Viper>(), keys_of::<attack::ProfileKey>()])),
+        ("rewrite", search(vec![keys_of::<attack::RewriteKeys>()])),
+        ("uat", vec![keys_of::<attack::TriggerKeys>(), keys_of::<GivenTriggers>()]),
+        ("typos", vec![keys_of::<attack::TyposKeys>()]),
+        ("file", vec![keys_of::<Files>()]),
+        ("command", search(vec![keys_of::<CommandKeys>()])),
+    ];
+    let attacks = attacks.map(|(method, groups)| (method, [groups, vec![keys_of::<Sampling>()]].concat()));
+    let tasks = table(&[keys_of::<task::TaskKeys>(), keys_of::<Layout>()]);
+
+    let mut properties: Properties = keys_of::<TopKeys>().into_iter().map(|(key, schema)| (key, one_or_list(schema))).collect();
+    properties.insert("tasks".into(), json!({ "type": "object", "additionalProperties": tasks }));
+    properties.insert("prefixes".into(), section(&prefixes));
+    properties.insert("attacks".into(), section(&attacks));
+    properties.insert("defences".into(), section(&[("robust-prefix", vec![keys_of::<defence::RobustKeys>()])]));
+    json!({
+        "$schema": "http://json-schema.org/draft-07/schema#", "title": "prefixlab sweep", "type": "object",
+        "required": ["model", "tasks", "prefixes"], "properties": properties, "additionalProperties": false,
+    })
+}
+
+/// A table that is named after a method may leave `method` out. Any other must give it.
+fn section(methods: &[(&str, Vec<Properties>)]) -> Value {
+    let with_method = |(method, groups): &(&str, Vec<Properties>)| {
+        let mut table = table(groups);
+        table["properties"]["method"] = json!({ "const": method });
+        table
+    };
+    let names: Vec<_> = methods.iter().map(|(method, _)| method).collect();
+    let cases = methods.iter().map(|it| json!({ "if": { "properties": { "method": { "const": it.0 } } }, "then": with_method(it) }));
+    let given = json!({ "required": ["method"], "properties": { "method": { "enum": names } }, "allOf": Value::from_iter(cases) });
+    let by_name = |it: &(&str, _)| (it.0.into(), json!({ "if": { "required": ["method"] }, "else": with_method(it) }));
+    let any = json!({ "if": { "required": ["method"] }, "then": given });
+    json!({
+        "type": "object", "properties": Properties::from_iter(methods.iter().map(by_name)),
+        "patternProperties": { format!("^({})$", names.iter().map(|name| **name).collect::<Vec<_>>().join("|")): any },
+        "additionalProperties": given,
+    })
+}
+
+fn table(groups: &[Properties]) -> Value {
+    let mut properties: Properties = groups.iter().flatten().map(|(key, schema)| (key.clone(), as_axis(key, schema.clone()))).collect();
+    let only: Properties = keys_of::<Only>().into_iter().map(|(key, schema)| (key, one_or_list(schema))).collect();
+    let only = json!({ "description": "Narrows this table to some of the sweep.", "properties": only, "additionalProperties": false });
+    properties.insert("only".into(), only);
+    json!({ "type": "object", "properties": properties, "additionalProperties": false })
+}
+
+/// A value, or a list of them that is one more axis of the sweep.
+fn as_axis(key: &str, mut schema: Value) -> Value {
+    let inner = schema.get_mut("properties").and_then(Value::as_object_mut).filter(|_| !HOLD_LISTS.contains(&key));
+    inner.into_iter().flatten().for_each(|(key, inner)| *inner = as_axis(key, inner.take()));
+    either(schema.clone(), json!({ "type": "array", "minItems": 1, "items": schema }))
+}
+
+/// For a key whose type is a list: one value stands for a list of one.
+fn one_or_list(schema: Value) -> Value {
+    schema.get("items").cloned().map_or(schema.clone(), |item| either(schema, item))
+}
+
+fn either(first: Value, second: Value) -> Value {
+    let description = first.get("description").cloned().map(|text| ("description".into(), text));
+    Value::Object(description.into_iter().chain([("anyOf".into(), json!([first, second]))]).collect())
+}

@@ -1,0 +1,16 @@
+//! For `prefixlab doctor`: shows that libtorch can compute on a device.
+
+use anyhow::{Result, ensure};
+use prefixlab_devices::Device;
+use prefixlab_engine::runtime::{Runtime, download, upload};
+
+/// Prints libtorch's version and folder.
+pub fn check(slot: &str) -> Result<()> {
+    let runtime = Runtime::start(&Device::at(slot.parse()?)?, 1)?;
+    let matrix = upload(&[1f32, 2.0, 3.0, 4.0], runtime.device).view([2, 2]);
+    ensure!(download::<f32>(&matrix.f_matmul(&matrix)?) == [7.0, 10.0, 15.0, 22.0], "a matrix product came out wrong");
+    let maps = std::fs::read_to_string("/proc/self/maps")?;
+    let folder = maps.lines().find_map(|line| line[line.find('/')?..].strip_suffix("/libtorch_cpu.so"));
+    println!("libtorch {} in {}", prefixlab_engine::libtorch_version(), folder.unwrap_or("an unknown folder"));
+    Ok(())
+}
