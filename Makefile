@@ -9,7 +9,7 @@ TORCH_small := --no-deps $(TORCH_full) nvidia-cuda-cupti==13.0.85 nvidia-cuda-ru
 CARGO_FLAGS := --release --workspace --locked
 export LIBTORCH := $(CURDIR)/.tools/libtorch/torch
 
-.PHONY: build demo test lint bench
+.PHONY: build demo test lint bench wheel check-wheel
 
 build: .tools/libtorch/$(TORCH)
 	cargo build $(CARGO_FLAGS)
@@ -24,9 +24,16 @@ test: build
 lint: .tools/libtorch/$(TORCH) .tools/lint/installed
 	cargo fmt --all --check
 	cargo clippy $(CARGO_FLAGS) --all-targets -- --deny warnings
-	.tools/lint/bin/ruff format --check bench examples
-	.tools/lint/bin/ruff check bench examples
-	.tools/lint/bin/mypy bench examples
+	.tools/lint/bin/ruff format --check bench examples python tests/installed
+	.tools/lint/bin/ruff check bench examples python tests/installed
+	.tools/lint/bin/mypy bench examples python
+
+wheel: .tools/build/installed
+	rm -rf dist
+	.tools/build/bin/hatchling build --target wheel
+
+check-wheel: wheel
+	PYTHON=$(PYTHON) tests/installed/run.sh $(CURDIR)/dist/*.whl
 
 # BENCH holds options for bench/speed.py, such as BENCH="--model distilbert/distilgpt2".
 bench: build demo/test.jsonl .tools/peer/installed
@@ -46,6 +53,7 @@ demo/test.jsonl: examples/demo_data.py
 	touch $@
 
 PACKAGES_peer := $(TORCH_full) transformers==5.27.1 peft==0.22.0 safetensors
+PACKAGES_build := hatchling
 PACKAGES_lint := ruff==0.17.8 mypy==2.5.0
 
 .tools/%/installed:

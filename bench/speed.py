@@ -3,6 +3,7 @@
 
 import argparse
 import json
+import math
 import statistics
 import sys
 import tempfile
@@ -13,6 +14,7 @@ from typing import Any
 
 import lab
 import torch
+from peer import key_shape
 from safetensors.torch import save_file
 from transformers import AutoConfig
 
@@ -87,7 +89,8 @@ class Bench:
         self.rows = lab.read_rows(args.data)
         self.labels = sorted({row["label"] for row in self.rows})
         self.config = AutoConfig.from_pretrained(args.model)
-        width = 2 * self.config.n_layer * self.config.n_embd
+        self.key_width = math.prod(key_shape(self.config))
+        width = 2 * self.config.num_hidden_layers * self.key_width
         prefix = 0.1 * torch.randn(PREFIX_LENGTH, width, generator=torch.Generator().manual_seed(1))
         save_file({"prompt_embeddings": prefix}, folder / "prefix.safetensors")
 
@@ -126,12 +129,15 @@ class Bench:
 
     def product_flops(self, job: Job, tokens: int) -> float | None:
         """The operations in the blocks' matrix products, for the tokens that prefixlab computed."""
-        block = 24 * self.config.n_embd**2
-        # The last block needs only keys and values, a sixth of its work, except at the answer.
-        whole = block * (self.config.n_layer - 5 / 6)
+        config, width = self.config, self.config.hidden_size
+        queries = config.num_attention_heads * key_shape(config)[1]
+        mlp = 8 * width if config.model_type == "gpt2" else 3 * config.intermediate_size
+        block, keys_values = 2 * width * (2 * queries + 2 * self.key_width + mlp), 4 * width * self.key_width
+        # The last block needs only keys and values, except at the answer.
+        whole = block * (config.num_hidden_layers - 1) + keys_values
         if job.name == "robust":
             # A tuning step is the first block after its attention and the second's keys and values, both ways.
-            return float(tokens / (TUNING_STEPS + 1) * (whole + TUNING_STEPS * 2 * block * 11 / 12))
+            return float(tokens / (TUNING_STEPS + 1) * (whole + TUNING_STEPS * 2 * (block - 2 * width * queries)))
         if job.name == "uat":
             return None
         return float(tokens * whole * (2 if job.pattern.startswith("train") else 1))
@@ -182,7 +188,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(args, Path(folder))
-        ceiling = product_speed(args.device, args.precision, bench.config.n_embd)
+        ceiling = product_speed(args.device, args.precision, bench.config.hidden_size)
         print(
             f"{args.model}, {args.data}, {args.device}, {args.precision}; products reach {ceiling / 1e9:.0f} GFLOP/s\n"
         )

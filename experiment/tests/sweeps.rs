@@ -1,6 +1,7 @@
 //! From files to plans, with a model that is only a set of facts.
 
 use anyhow::Result;
+use prefixlab_experiment::data::{labels::Classes, splits::Hub};
 use prefixlab_experiment::digest::Digest;
 use prefixlab_experiment::methods::{Answer, Centre, Task, Tuning};
 use prefixlab_experiment::plan::{Plan, Role};
@@ -29,12 +30,13 @@ impl ModelFiles for Model {
         &self.0
     }
 
-    fn check_task(&self, _: &Task, _: usize) -> Result<()> {
-        Ok(())
+    fn check_task(&self, _: &Task, _: usize) -> Result<bool> {
+        Ok(false)
     }
 
     fn import_prefix(&self, path: &Path, _: Option<Answer>) -> Result<ImportedPrefix> {
         Ok(ImportedPrefix {
+            path: path.with_file_name("rows.jsonl"),
             bytes: path.file_name().unwrap().as_encoded_bytes().into(),
             length: 10,
             answer: Answer::Marker,
@@ -42,8 +44,14 @@ impl ModelFiles for Model {
     }
 }
 
-fn task() -> Task {
-    Task { template: "{text} ?".to_string().try_into().unwrap(), labels: vec!["no".into(), "yes".into()] }
+impl Hub for Model {
+    fn list(&self, _: &str) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+
+    fn fetch(&self, _: &str, file: &str) -> Result<std::path::PathBuf> {
+        anyhow::bail!("there is no {file}")
+    }
 }
 
 fn lines(count: usize, word: &str) -> String {
@@ -61,13 +69,14 @@ fn plan_text(text: &str) -> Result<Plan> {
         name: "m".into(),
         config: digest,
         tokenizer: digest,
-        weights: digest,
+        weights: vec![digest],
+        block_weights: 768,
         layers: 4,
         width: 8,
         vocabulary: 100,
     });
     let sweep = Sweep::parse(&folder.path().join("s.toml"), text)?;
-    let plan = planner::plan(&sweep, &Timing::default(), || Ok(vec![&model]))?.plan;
+    let plan = planner::plan(&sweep, &Timing::default(), &model, || Ok(vec![&model]))?.plan;
     plan.check().expect("the planner makes only whole plans");
     Ok(plan)
 }
@@ -90,7 +99,9 @@ fn test_cells(plan: &Plan) -> Vec<String> {
 fn read(bytes: &[u8]) -> Result<Vec<Example>> {
     let file = tempfile::NamedTempFile::new()?;
     fs::write(&file, bytes)?;
-    data::read(file.path(), &task())
+    let sweep = Sweep::parse(Path::new("s.toml"), &format!("{HEAD}format = 'jsonl'\n[prefixes.standard]"))?;
+    let keys = &sweep.tasks[0].variants[0].keys;
+    Ok(data::read(&[file.path().into()], keys, &mut Classes::new(&keys.labels))?.examples)
 }
 
 #[test]
@@ -198,8 +209,8 @@ fn a_bad_row_is_refused_with_its_line() {
     let long = format!("{{\"text\": \"{}\"}}", "a".repeat(1 << 20));
     let cases: [(&[u8], &str); 6] = [
         (br#"{"text": "a", "label": "maybe"}"#, "unknown label \"maybe\""),
-        (br#"{"sentence": "a", "label": "no"}"#, "no field `text`; the row has `sentence`, `label`"),
-        (br#"{"text": null, "label": "no"}"#, "the field `text` is not text"),
+        (br#"{"sentence": "a", "label": "no"}"#, "no column `text`; the file has `sentence`, `label`"),
+        (br#"{"text": ["a"], "label": "no"}"#, "the field `text` is not text"),
         (b"text,label", "not a JSON object"),
         (b"{\"text\": \"caf\xe9\"}", "UTF-8"),
         (long.as_bytes(), "limit of 1 MiB"),
@@ -223,7 +234,7 @@ proptest! {
     fn a_damaged_data_file_is_refused_or_keeps_its_rows(place: prop::sample::Index, byte: u8) {
         let mut bytes = lines(3, "word").into_bytes();
         *place.get_mut(&mut bytes) = byte;
-        prop_assert!(read(&bytes).map_or_else(|error| error.to_string().contains("line"), |rows| rows.len() == 3));
+        prop_assert!(read(&bytes).map_or_else(|error| error.to_string().contains("line"), |rows| rows.last().is_some_and(|last| last.row >= 2)));
     }
 
     #[test]

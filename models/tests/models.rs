@@ -15,7 +15,7 @@ static MODEL: LazyLock<(Config, Tokenizer)> = LazyLock::new(|| {
 });
 
 fn task(template: &str, labels: [&str; 2]) -> Task {
-    Task { template: template.to_string().try_into().unwrap(), labels: labels.map(String::from).into() }
+    Task { template: template.to_string().try_into().unwrap(), labels: labels.map(String::from).into(), max_tokens: None }
 }
 
 #[test]
@@ -57,13 +57,25 @@ fn triggers_may_not_hold_special_tokens_or_banned_words() {
 }
 
 #[test]
-fn labels_with_the_same_first_token_are_refused() {
-    let task = task(tiny::TEMPLATE, ["really awful", "really great"]);
-    assert!(Encoder::new(&MODEL.1, &task, 10, Answer::Marker).err().unwrap().to_string().contains("same token"));
+fn labels_that_start_alike_leave_room_for_all_their_tokens() {
+    let task = task(tiny::TEMPLATE, ["really awful", "really quite great"]);
+    let encoder = Encoder::new(&MODEL.1, &task, 10, Answer::Marker).unwrap();
+    assert!(encoder.reads_whole_labels());
+    assert_eq!(encoder.encode(&"movie ".repeat(2000), &[], &[]).unwrap().ids.len(), 1024 - 10 - 3);
 }
 
 #[test]
-fn a_folder_that_is_not_a_whole_gpt2_is_refused_with_the_cause() {
+fn a_start_token_comes_before_the_trigger() {
+    let folder = tempfile::tempdir().unwrap();
+    Tiny { architecture: "llama", ..Tiny::default() }.write(folder.path()).unwrap();
+    let config = Config::read(&folder.path().join("config.json")).unwrap();
+    let (tokenizer, task) = (Tokenizer::read(&folder.path().join("tokenizer.json"), &config).unwrap(), task(tiny::TEMPLATE, tiny::LABELS));
+    let input = Encoder::new(&tokenizer, &task, 10, Answer::Marker).unwrap().encode(&"movie ".repeat(200), &[], &[7, 8]).unwrap();
+    assert_eq!((&input.ids[..3], input.trigger, input.ids.len()), (&[config.end_of_text, 7, 8][..], 1..3, 128 - 10));
+}
+
+#[test]
+fn a_folder_that_is_not_a_whole_model_is_refused_with_the_cause() {
     let folder = tempfile::tempdir().unwrap();
     let refusal = |file: &str, damage: fn(Vec<u8>) -> Vec<u8>| {
         Tiny::default().write(&folder.path().join("model")).unwrap();
@@ -74,14 +86,14 @@ fn a_folder_that_is_not_a_whole_gpt2_is_refused_with_the_cause() {
     fn replace(bytes: Vec<u8>, from: &str, to: &str) -> Vec<u8> {
         String::from_utf8(bytes).unwrap().replace(from, to).into()
     }
-    assert!(refusal("config.json", |bytes| replace(bytes, "gpt2", "bert")).contains("`bert` is not supported"));
+    assert!(refusal("config.json", |bytes| replace(bytes, "gpt2", "bert")).contains("`bert` is not supported; use one of gpt2, llama"));
     assert!(
         refusal("config.json", |bytes| replace(bytes, "\"n_layer\":3", "\"n_layer\":4"))
             .contains("`h.3.ln_1.bias` is missing")
     );
     assert!(
         refusal("config.json", |bytes| replace(bytes, "\"n_head\":2", "\"n_head\":0"))
-            .contains("cannot be those of a GPT-2")
+            .contains("cannot be those of a model")
     );
     assert!(
         refusal("model.safetensors", |bytes| bytes[..bytes.len() / 2].into()).contains("not a whole safetensors file")

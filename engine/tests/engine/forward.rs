@@ -33,8 +33,7 @@ fn a_row_alone_scores_as_it_does_in_a_mixed_pack() {
 
 #[test]
 fn keys_and_values_of_real_tokens_act_as_a_prefix() {
-    for kernels in BOTH_KERNELS {
-        let world = World::tiny(kernels, Precision::F32);
+    for world in BOTH_KERNELS.into_iter().flat_map(|kernels| World::of_each_family(kernels, Precision::F32)) {
         let (model, rows) = (&world.model, world.rows(7, 2));
         let classifier = Classifier::new(model, &world.encoder().labels);
         let start = world.tokenizer.encode(" the movie was really quite").unwrap();
@@ -78,6 +77,19 @@ fn shared_starts_are_computed_once_and_change_nothing() {
         assert_close(&shared.0, &full.0, 1e-5);
         assert_eq!(full.1 as usize, inputs.iter().map(Vec::len).sum::<usize>());
         assert!(shared.1 * 4 < full.1 * 3, "{} of {} tokens", shared.1, full.1);
+    }
+}
+
+#[test]
+fn the_cpus_kernels_and_plain_tensor_operations_agree_on_every_family() {
+    for (precision, tolerance) in [(Precision::F32, 1e-5), (Precision::Bf16, 3e-2)] {
+        let [ours, plain] = BOTH_KERNELS.map(|kernels| {
+            World::of_each_family(kernels, precision).map(|world| {
+                let (prefix, rows) = (world.random_prefix(4, 1), world.rows(30, 1));
+                states(&world.model, &prefix.keys_values, &prefix.sequences(ids(&rows)), Sharing::Starts, world.model.whole())
+            })
+        });
+        ours.iter().zip(&plain).for_each(|(ours, plain)| assert_close(ours, plain, tolerance));
     }
 }
 

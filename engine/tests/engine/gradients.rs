@@ -50,13 +50,12 @@ fn mixed_rows(world: &World) -> Vec<Labelled> {
 
 #[test]
 fn the_prefix_gradient_matches_finite_differences() {
-    for (kernels, loss, dropout) in itertools::iproduct!(BOTH_KERNELS, [Loss::Labels, Loss::Vocabulary], [false, true])
-    {
-        let world = World::tiny(kernels, Precision::F32);
+    let worlds = BOTH_KERNELS.map(|kernels| World::of_each_family(kernels, Precision::F32));
+    for (world, loss, dropout) in itertools::iproduct!(worlds.as_flattened(), [Loss::Labels, Loss::Vocabulary], [false, true]) {
         let (training, rows, prefix) =
-            (Training { loss, dropout, ..settings() }, mixed_rows(&world), world.random_prefix(3, 1).keys_values);
-        let gradient = loss_and_gradient(&world, &training, &rows, &prefix).1;
-        assert_is_gradient(&gradient, &prefix, |prefix| loss_and_gradient(&world, &training, &rows, prefix).0);
+            (Training { loss, dropout, ..settings() }, mixed_rows(world), world.random_prefix(3, 1).keys_values);
+        let gradient = loss_and_gradient(world, &training, &rows, &prefix).1;
+        assert_is_gradient(&gradient, &prefix, |prefix| loss_and_gradient(world, &training, &rows, prefix).0);
     }
 }
 
@@ -134,7 +133,7 @@ fn a_shared_trigger_collects_the_gradient_of_every_row() {
     };
     let rows: Vec<_> = tiny::reviews(20, 5).into_iter().map(triggered).collect();
     let classifier = Classifier::new(&world.model, &world.encoder().labels);
-    let shared = triggers::embedding_gradient(&classifier, &world.random_prefix(3, 1), &rows, 3, Loss::Labels);
+    let shared = triggers::embedding_gradient(&classifier, &world.random_prefix(3, 1), &rows, Loss::Labels);
     with_offset_loss(&world, &rows, |pack, loss, zeros| {
         let all = gradient(&loss(&zeros), &zeros);
         assert_close(&shared, &pack.spans.iter().map(|span| all.narrow(0, span.own.start as i64, 3)).sum(), 1e-5);

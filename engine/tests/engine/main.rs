@@ -30,6 +30,11 @@ impl World {
         World::of(Tiny::default(), kernels, precision)
     }
 
+    /// GPT-2, and the two families that between them have every other part.
+    fn of_each_family(kernels: Kernels, precision: Precision) -> [World; 3] {
+        ["gpt2", "qwen2", "qwen3"].map(|architecture| World::of(Tiny { architecture, ..Tiny::default() }, kernels, precision))
+    }
+
     fn of(tiny: Tiny, kernels: Kernels, precision: Precision) -> World {
         let folder = tempfile::tempdir().unwrap();
         tiny.write(folder.path()).unwrap();
@@ -43,9 +48,9 @@ impl World {
     fn load([config, tokenizer, weights]: [&Path; 3], template: &str, precision: Precision, runtime: Runtime) -> World {
         let config = Config::read(config).unwrap();
         let (tokenizer, checkpoint) =
-            (Tokenizer::read(tokenizer, &config).unwrap(), Checkpoint::open(weights, &config).unwrap());
+            (Tokenizer::read(tokenizer, &config).unwrap(), Checkpoint::open(&[weights], &config).unwrap());
         let task =
-            Task { template: template.to_string().try_into().unwrap(), labels: tiny::LABELS.map(String::from).into() };
+            Task { template: template.to_string().try_into().unwrap(), labels: tiny::LABELS.map(String::from).into(), max_tokens: None };
         World { model: Model::load(config, checkpoint, precision, runtime), tokenizer, task }
     }
 

@@ -1,6 +1,6 @@
 use super::*;
 use prefixlab_engine::classifier::Classifier;
-use prefixlab_engine::manifold::{Manifold, collect};
+use prefixlab_engine::manifold::{Collector, Manifold};
 use prefixlab_engine::pack::{Pack, Sharing};
 use prefixlab_engine::robust::{Batch, RobustPrefix};
 use prefixlab_experiment::digest::Digest;
@@ -11,7 +11,9 @@ const COLLECTION: Collection = Collection { blocks: Count(2), share: Share(0.8) 
 
 fn manifold(world: &World, prefix: &Prefix) -> (Manifold, usize) {
     let classifier = Classifier::new(&world.model, &world.encoder().labels);
-    collect(&classifier, prefix, &world.rows(200, 1), COLLECTION, &quiet).unwrap()
+    let mut collector = Collector::new(&classifier, prefix, COLLECTION);
+    world.rows(200, 1).chunks(70).for_each(|rows| collector.add(rows, &quiet).unwrap());
+    collector.finish().unwrap()
 }
 
 fn with_defence<T>(world: &World, centre: Centre, lr: f64, run: impl FnOnce(&RobustPrefix) -> T) -> T {

@@ -4,12 +4,14 @@ mod attacks;
 mod commands;
 mod explain;
 mod labs;
+mod own_data;
 mod pages;
 mod refusals;
 mod reuse;
 mod rewrites;
 mod sweeps;
 mod tables;
+mod using;
 
 /// Every kind of job, in a few seconds.
 const EVERYTHING: &str = "
