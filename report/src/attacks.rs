@@ -96,7 +96,7 @@ pub async fn some_rows(selection: &Selection<'_>, condition: &str, limit: usize)
     let sql = format!(
         "SELECT sweep, job, model, task, seed, prefix, attack, defence, variant, row, label, predicted, confidence,
             queries, clean_text, text, trigger_text, edits
-         FROM (SELECT *, row_number() OVER (PARTITION BY sweep, job ORDER BY row * 2654435761 % 4294967296) AS place
+         FROM (SELECT *, row_number() OVER (PARTITION BY sweep, job ORDER BY row * (2654435761 + 40503 * length(job)) % 65521) AS place
                FROM all_predictions WHERE SELECTED AND {condition})
          WHERE place <= {limit} ORDER BY sweep, job, row"
     );

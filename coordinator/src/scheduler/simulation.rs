@@ -48,7 +48,7 @@ fn arrival(worker: usize, holding: Option<AttemptId>, crash: bool) -> Arrival {
     let offer = Offer {
         device: ["small", "large"][worker % 2].into(),
         memory_bytes: 1 + worker as u64 % 2,
-        ..Offer::default()..Offer::default()
+        ..Offer::default()
     };
     Arrival {
         offer: Arc::new(offer),

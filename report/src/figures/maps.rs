@@ -11,6 +11,7 @@ pub const PANELS: [&str; 3] = ["(a) clean", "(b) attacked", "(c) attacked, robus
 /// The data keeps the rest.
 const MOST_TOKENS: usize = 64;
 const MOST_LETTERS: usize = 14;
+const SCALE_WIDTH: u32 = 40;
 const TITLE: i32 = 50;
 const TRIGGER_INK: RGBColor = RGBColor(190, 50, 0);
 
@@ -67,7 +68,8 @@ fn figure(name: String, mut caption: String, maps: &[Map]) -> Result<Figure> {
     let margin = LETTER_WIDTH * letters.unwrap_or(0) as u32 + 16;
     let widths = maps.iter().map(|map| margin + (cell * map.columns.len() as u32).max(190) + 14).collect_vec();
     let height = TITLE as u32 + margin + cell * maps.iter().map(|map| map.rows.len()).max().unwrap_or(0) as u32;
-    let svg = draw((widths.iter().sum(), height), &[], |area| {
+    let svg = draw((widths.iter().sum::<u32>() + SCALE_WIDTH, height), &[], |area| {
+        scale(area, widths.iter().sum::<u32>() as i32)?;
         let mut left = margin;
         for ((map, title), width) in maps.iter().zip(PANELS).zip(&widths) {
             map.draw(area, title, left as i32, cell as i32)?;
@@ -81,6 +83,19 @@ fn figure(name: String, mut caption: String, maps: &[Map]) -> Result<Figure> {
     Ok(Figure { name, caption, svg })
 }
 
+fn shade(value: f32) -> RGBColor {
+    let [red, green, blue] = [(240.0, 8.0), (245.0, 48.0), (252.0, 107.0)].map(|(pale, dark): (f32, f32)| (pale + (dark - pale) * value) as u8);
+    RGBColor(red, green, blue)
+}
+
+fn scale(area: &Area, left: i32) -> Result<()> {
+    for step in 0..=10 {
+        let top = TITLE + 6 * (10 - step);
+        area.draw(&Rectangle::new([(left, top), (left + 12, top + 6)], shade(step as f32 / 10.0).filled()))?;
+    }
+    [("1", 3), ("0", 63)].into_iter().try_for_each(|(end, y)| Ok(area.draw_text(end, &font(FONT - 1, HPos::Left), (left + 17, TITLE + y))?))
+}
+
 impl Map<'_> {
     fn draw(&self, area: &Area, title: &str, left: i32, cell: i32) -> Result<()> {
         area.draw_text(title, &font(FONT, HPos::Left), (left, 14))?;
@@ -92,9 +107,7 @@ impl Map<'_> {
         {
             let value = self.values.get(row).and_then(|row| row.get(column)).map_or(0.0, |value| value.clamp(0.0, 1.0));
             let (x, y) = (left + cell * column as i32, TITLE + cell * row as i32);
-            let [red, green, blue] = [(240.0, 8.0), (245.0, 48.0), (252.0, 107.0)]
-                .map(|(pale, dark): (f32, f32)| (pale + (dark - pale) * value) as u8);
-            area.draw(&Rectangle::new([(x, y), (x + cell - 1, y + cell - 1)], RGBColor(red, green, blue).filled()))?;
+            area.draw(&Rectangle::new([(x, y), (x + cell - 1, y + cell - 1)], shade(value).filled()))?;
             if cell >= 24 {
                 let ink = font(14, HPos::Center).color(if value > 0.5 { &WHITE } else { &BLACK });
                 area.draw_text(&format!("{value:.1}"), &ink, (x + cell / 2, y + cell / 2))?;
