@@ -23,7 +23,7 @@ fn each_rule_gives_the_sentence_that_a_grammar_would() {
         assert!(rewrites.iter().any(|rewrite| rewrite == expected), "{text}: {rewrites:#?}");
         assert!(rewrites.iter().all(|rewrite| filters::by_words(text, rewrite).is_none()), "{rewrites:#?}");
     }
-    for text in ["cats and the dogs", "funny , but thin .", "why watch it if it is dull ?"] {
+    for text in ["cats and the dogs", "funny , but thin .", "why watch it if it seems dull ?"] {
         assert!(
             rules::rewrites(text, &tagger).iter().all(|rewrite| rewrite.ends_with(text)),
             "{text} has no clause to move"

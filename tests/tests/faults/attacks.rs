@@ -49,7 +49,7 @@ fn one_row_with_a_host_of_candidates_shows_progress_until_its_budget_ends_it() {
         let jobs: Vec<Value> = serde_json::from_str(&project.expect(0, "status --format json").out).unwrap();
         shares.extend(
             jobs.iter()
-                .filter(|job| job["job"].to_string().contains("viper"))
+                .filter(|job| job["job"].to_string().contains("attack:"))
                 .map(|job| job["progress"].as_f64().unwrap()),
         );
         shares.windows(2).filter(|pair| 0.0 < pair[0] && pair[0] < pair[1]).count() >= 2

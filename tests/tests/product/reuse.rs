@@ -35,8 +35,8 @@ fn only_what_has_changed_runs_again() {
     assert_eq!(project.query("SELECT * FROM results"), first);
 
     project.edit("s.toml", "[defences.r]", "[attacks.textbugger]\n[defences.r]");
-    assert!(project.expect(0, "run s.toml --dry-run").out.contains("5 reused, 3 to run"));
-    assert_eq!(computed(&project), ["attack:/textbugger", "evaluate:/textbugger/r"]);
+    assert!(project.expect(0, "run s.toml --dry-run").out.contains("5 reused, 4 to run"));
+    assert_eq!(computed(&project), ["attack:/textbugger", "evaluate:/textbugger/r", "explain:/textbugger/r"]);
     assert_eq!(
         project.query("SELECT revision, latest, count(*) FROM all_results GROUP BY 1"),
         json!([[1, 0, 2], [2, 1, 4]])
@@ -79,7 +79,7 @@ fn a_lost_or_damaged_artifact_is_caught_and_made_again() {
     project.sweep(&format!("{QUICK}[attacks.textbugger]"));
     assert!(project.expect(1, "run s.toml --threads 1").err.contains(name.as_str().unwrap()));
     assert_eq!(project.value("SELECT count(*) FROM results WHERE attack = 'textbugger'"), 0);
-    assert_eq!(computed(&project), ["attack:/textbugger", "train:"]);
+    assert_eq!(computed(&project), ["attack:/textbugger", "explain:/textbugger", "train:"]);
 }
 
 #[test]
