@@ -31,16 +31,15 @@ CREATE TABLE class_counts (
     rows INTEGER NOT NULL,
     correct INTEGER NOT NULL,
     predicted INTEGER NOT NULL,
+    cut INTEGER NOT NULL,
     PRIMARY KEY (work, label)
 ) WITHOUT ROWID;
 
 INSERT INTO class_counts
-SELECT work, label, sum(gold), sum(correct), sum(1 - gold) FROM (
-    SELECT work, label, 1 AS gold, predicted = label AS correct FROM verdicts
-    UNION ALL SELECT work, predicted, 0, 0 FROM verdicts)
+SELECT work, label, sum(gold), sum(correct), sum(1 - gold), sum(cut) FROM (
+    SELECT work, label, 1 AS gold, predicted = label AS correct, cut FROM verdicts
+    UNION ALL SELECT work, predicted, 0, 0, 0 FROM verdicts)
 GROUP BY work, label;
-
-CREATE INDEX cut_verdicts ON verdicts (work) WHERE cut;
 
 -- For one cell at a time: SQLite does not push a correlated condition into a view that groups.
 CREATE VIEW _class_counts AS
@@ -166,7 +165,8 @@ defences AS MATERIALIZED (
                SELECT total(seconds) FROM cells WHERE revision = c.revision AND job IN (
                    SELECT one.value FROM cells trial, json_each(json_array(trial.job, trial.undefended)) one
                    WHERE (trial.revision, trial.collection, trial.defence) = (c.revision, c.collection, c.defence)
-                       AND trial.role = 'dev'))) AS choice_seconds
+                       AND trial.role = 'dev'
+                       AND json_remove(trial.settings -> '$.defence', '$.lr') = json_remove(c.settings -> '$.defence', '$.lr')))) AS choice_seconds
     FROM _cells c
     CROSS JOIN _job_seconds own ON own.revision = c.revision AND own.job = c.job
     WHERE c.role = 'test' AND c.attack = 'clean' AND c.collection IS NOT NULL AND c.rows IS NOT NULL
@@ -185,6 +185,26 @@ LEFT JOIN paces rival ON (rival.revision, rival.baseline, rival.device, rival.ti
     (own.revision, own.training, own.device, own.timing) AND rival.method = 'adversarial'
 ORDER BY d.id, d.device, rival.training;
 
+CREATE VIEW all_triggers AS
+WITH by_class AS (
+    SELECT n.revision, n.job, t.label, t.ids, t.text, sum(k.rows) AS rows, 1.0 * sum(k.correct) / sum(k.rows) AS accuracy
+    FROM class_triggers t
+    CROSS JOIN class_counts k ON k.work = t.work AND k.label = t.label AND k.rows > 0
+    JOIN nodes n ON n.work = t.work
+    GROUP BY n.revision, n.job, t.label
+)
+SELECT c.sweep, c.job, c.model, c.task, c.seed, c.prefix, c.attack, c.variant, found.label, found.ids, found.text,
+       found.rows, found.accuracy, random.accuracy AS random_accuracy, c.number AS revision, c.latest
+FROM _cells c
+JOIN by_class found ON found.revision = c.revision AND found.job = c.job
+LEFT JOIN cells control ON control.revision = c.revision AND control.role = 'control' AND control.reference = c.job
+    AND control.rows IS NOT NULL
+LEFT JOIN by_class random ON random.revision = c.revision AND random.job = control.job AND random.label = found.label
+WHERE c.role = 'test' AND c.rows IS NOT NULL
+ORDER BY c.id, found.label;
+
+DROP VIEW triggers;
+CREATE VIEW triggers AS SELECT * FROM all_triggers WHERE latest;
 CREATE VIEW classes AS SELECT * FROM all_classes WHERE latest;
 CREATE VIEW result_costs AS SELECT * FROM all_result_costs WHERE latest;
 CREATE VIEW defence_costs AS SELECT * FROM all_defence_costs WHERE latest;

@@ -70,10 +70,11 @@ pub fn attack(
             Line::Queries { queries } => {
                 let ask = |Asked { row, text }| Ok(pool.ask(index_of(row)?, text));
                 let tickets = queries.into_iter().map(ask).collect::<Result<Vec<_>>>()?;
+                let known = pool.known_texts();
                 pool.score(victim, progress)?;
                 let answers = tickets.iter().map(|ticket| pool.answer((*ticket)?)).collect_vec();
                 program.say(json!({ "probabilities": answers }).to_string());
-                if answers.iter().all(Option::is_none) {
+                if pool.known_texts() == known {
                     continue;
                 }
             }

@@ -94,6 +94,10 @@ impl<'a> Pool<'a> {
         self.accounts[row].was_refused
     }
 
+    pub fn known_texts(&self) -> usize {
+        self.known.len()
+    }
+
     pub fn answer(&self, ticket: Digest) -> Option<&[f32]> {
         self.known.get(&ticket).map(Vec::as_slice)
     }

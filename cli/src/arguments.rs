@@ -1,7 +1,7 @@
 use clap::{Args, Parser, Subcommand, value_parser};
+use encoding_rs::Encoding;
 use prefixlab_coordinator::{lab::Lab, reader::Place, scheduler::Limits};
 use prefixlab_devices::Slot;
-use encoding_rs::Encoding;
 use prefixlab_experiment::data::columns::Column;
 use prefixlab_report::{format::Format, grid::Metric, selection::Selection};
 use std::{path::PathBuf, time::Duration};
@@ -278,7 +278,7 @@ pub struct ExplainOptions {
 pub struct ResultsOptions {
     #[command(flatten)]
     pub chosen: Chosen,
-    #[arg(long, value_enum, default_value_t)]
+    #[arg(long, value_enum, default_value_t, conflicts_with = "compare")]
     pub metric: Metric,
     /// Give CSV and JSON the grid's shape too, with means over seeds
     #[arg(long, group = "view")]
@@ -337,7 +337,8 @@ const FILTERS: &str = "Keep only (each may be repeated)";
 impl Chosen {
     pub async fn selection(self, place: &Place) -> anyhow::Result<Selection<'_>> {
         let Chosen { sweep, filters: Filters { model, task, seed, prefix, attack, defence, variant } } = self;
-        let filters = prefixlab_report::selection::AXES.into_iter().zip([model, task, seed, prefix, attack, defence, variant]);
+        let filters =
+            prefixlab_report::selection::AXES.into_iter().zip([model, task, seed, prefix, attack, defence, variant]);
         let filters = filters.filter(|(_, names)| !names.is_empty()).collect();
         Selection { filters, ..Selection::of(place, &sweep.unwrap_or_default()) }.checked().await
     }
@@ -441,7 +442,8 @@ impl LimitOptions {
 }
 
 fn encoding(name: &str) -> Result<&'static Encoding, &'static str> {
-    Encoding::for_label_no_replacement(name.as_bytes()).ok_or("expected a name such as windows-1252, latin1 or shift_jis")
+    Encoding::for_label_no_replacement(name.as_bytes())
+        .ok_or("expected a name such as windows-1252, latin1 or shift_jis")
 }
 
 fn column(text: &str) -> Result<(String, Column), String> {

@@ -13,14 +13,16 @@ use std::process::Command;
 
 /// Enough for a small model and a lab.
 const ENOUGH_BYTES: u64 = 2 << 30;
-const INSTALL: &str = "install torch with `pip install torch==2.11.0` beside prefixlab, or in a checkout run `make build TORCH=full`";
+const INSTALL: &str =
+    "install torch with `pip install torch==2.11.0` beside prefixlab, or in a checkout run `make build TORCH=full`";
 
 /// Returns whether all is well.
 pub fn doctor(place: &Place, options: &DeviceOptions) -> Result<bool> {
     let mut checks = vec![("libtorch".to_string(), probe(Slot::Cpu))];
     let crew = Crew::choose(options, false);
     match &crew {
-        Ok(crew) => checks.extend(crew.devices.iter().map(|device| (device.slot.to_string(), check_device(device, crew.threads)))),
+        Ok(crew) => checks
+            .extend(crew.devices.iter().map(|device| (device.slot.to_string(), check_device(device, crew.threads)))),
         Err(error) => checks.push(("devices".into(), Err(anyhow::anyhow!("{error:#}")))),
     }
     match place {
@@ -33,10 +35,15 @@ pub fn doctor(place: &Place, options: &DeviceOptions) -> Result<bool> {
     checks.extend(crew.iter().map(|crew| ("worker cache".into(), check_folder(&crew.cache, "--cache"))));
     checks.push(("model cache".into(), hub::cache_folder().and_then(|folder| check_folder(&folder, "HF_HOME"))));
     let offline = "HF_HUB_OFFLINE is set, so only what is cached can be used";
-    checks.push(("hub".into(), if hub::is_offline() { Ok(offline.into()) } else { hub::check_reachable().map(|()| "it answers".into()) }));
+    checks.push((
+        "hub".into(),
+        if hub::is_offline() { Ok(offline.into()) } else { hub::check_reachable().map(|()| "it answers".into()) },
+    ));
 
     for (name, outcome) in &checks {
-        let (verdict, text) = outcome.as_ref().map_or_else(|error| ("FAILED", prefixlab_proto::describe(error)), |text| ("ok", text.clone()));
+        let (verdict, text) = outcome
+            .as_ref()
+            .map_or_else(|error| ("FAILED", prefixlab_proto::describe(error)), |text| ("ok", text.clone()));
         say(&format!("{verdict:7}{name:14}{}", harmless(&text, &[])))?;
     }
     Ok(checks.iter().all(|(_, outcome)| outcome.is_ok()))
@@ -44,7 +51,8 @@ pub fn doctor(place: &Place, options: &DeviceOptions) -> Result<bool> {
 
 fn probe(slot: Slot) -> Result<String> {
     let output = Command::new(worker_program()?).args(["probe", &slot.to_string()]).output()?;
-    let [said, complaint] = [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text).trim().to_string());
+    let [said, complaint] =
+        [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text).trim().to_string());
     ensure!(output.status.success(), "{complaint:.300} ({}); {INSTALL}", output.status);
     Ok(said)
 }
@@ -54,7 +62,11 @@ fn check_device(device: &Device, threads: usize) -> Result<String> {
     if device.slot != Slot::Cpu {
         return probe(device.slot).map(|_| facts);
     }
-    let hint = if Path::new("/dev/nvidiactl").exists() { "; no GPU is in use: check `nvidia-smi` and CUDA_VISIBLE_DEVICES" } else { "; no NVIDIA driver was found" };
+    let hint = if Path::new("/dev/nvidiactl").exists() {
+        "; no GPU is in use: check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
+    } else {
+        "; no NVIDIA driver was found"
+    };
     Ok(facts + hint + if device.precision == Precision::F32 { ", and this CPU has no fast bf16" } else { "" })
 }
 
@@ -62,11 +74,16 @@ fn check_device(device: &Device, threads: usize) -> Result<String> {
 fn check_folder(folder: &Path, option: &str) -> Result<String> {
     let whole = std::path::absolute(folder)?;
     let existing = whole.ancestors().find(|folder| folder.exists()).unwrap_or(&whole);
-    tempfile::tempfile_in(existing).with_context(|| format!("cannot write in {}; choose another folder with {option}", existing.display()))?;
+    tempfile::tempfile_in(existing)
+        .with_context(|| format!("cannot write in {}; choose another folder with {option}", existing.display()))?;
     let facts = rustix::fs::statvfs(existing)?;
     let free = facts.f_bavail.saturating_mul(facts.f_frsize);
     if free < ENOUGH_BYTES {
-        bail!("only {} is free in {}; free some with `prefixlab gc`, or choose another folder with {option}", bytes(free as f64), existing.display());
+        bail!(
+            "only {} is free in {}; free some with `prefixlab gc`, or choose another folder with {option}",
+            bytes(free as f64),
+            existing.display()
+        );
     }
     Ok(format!("{} free for {}", bytes(free as f64), folder.display()))
 }

@@ -82,7 +82,11 @@ impl Crew {
 
 pub fn worker_program() -> Result<PathBuf> {
     let program = std::env::current_exe()?.with_file_name("prefixlab-worker");
-    ensure!(program.is_file(), "{} is missing; it belongs beside `prefixlab`, so install or build that again", program.display());
+    ensure!(
+        program.is_file(),
+        "{} is missing; it belongs beside `prefixlab`, so install or build that again",
+        program.display()
+    );
     Ok(program)
 }
 

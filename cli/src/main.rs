@@ -72,7 +72,9 @@ async fn execute(arguments: Arguments) -> Result<Ending> {
         Command::Cost(options) => tables::cost(&place, options).await?,
         Command::Report { chosen, out } => files::report(&chosen.selection(&place).await?, &out).await?,
         Command::Explain(options) => return explain::explain(&place, options).await,
-        Command::Export { chosen, bundle: Some(folder), no_text, .. } => files::bundle(&chosen.selection(&place).await?, &folder, !no_text).await?,
+        Command::Export { chosen, bundle: Some(folder), no_text, .. } => {
+            files::bundle(&chosen.selection(&place).await?, &folder, !no_text).await?
+        }
         Command::Export { chosen, out, .. } => trained::export(&chosen.selection(&place).await?, &out).await?,
         Command::Predict(options) => predict::predict(&place, options).await?,
         Command::Init(options) => tokio::task::block_in_place(|| init::init(options))?,

@@ -22,7 +22,10 @@ pub async fn run(place: &Place, options: RunOptions) -> Result<Ending> {
         return dry_run::print(&prepared, place, &crew).await.map(|()| Ending::Done);
     }
     if options.fetch_only {
-        note!("{} is checked, and its models and data are on disk; it can now run with no network", options.sweep.display());
+        note!(
+            "{} is checked, and its models and data are on disk; it can now run with no network",
+            options.sweep.display()
+        );
         return Ok(Ending::Done);
     }
     let local = Local { crew: &crew, limits: options.limits.limits(), page: Some(&options.page) };

@@ -54,7 +54,12 @@ impl StoredSweep {
 
     /// The keys of a cell's task, as the sweep file gave them.
     pub fn task_settings(&self, job: &str) -> serde_json::Value {
-        self.plan.cells.iter().find(|cell| cell.job == job).map(|cell| cell.labels.settings["task"].clone()).unwrap_or_default()
+        self.plan
+            .cells
+            .iter()
+            .find(|cell| cell.job == job)
+            .map(|cell| cell.labels.settings["task"].clone())
+            .unwrap_or_default()
     }
 
     /// What the first shard of a job reads under a name, if that exists yet.

@@ -1,8 +1,8 @@
 //! A prefix that a lab holds, with its task and any defence: what `predict` uses and `export` writes.
 
+use crate::files::write;
 use crate::output::say;
 use crate::stored::{StoredSweep, holding};
-use crate::files::write;
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 use prefixlab_experiment::job::{self, CONFIG, MANIFOLD, PREFIX, Spec};
@@ -43,24 +43,33 @@ impl Trained {
         let options = |Trained { cell, .. }: &Trained| {
             let values = [&cell.model, &cell.task, &cell.seed.to_string(), &cell.prefix, &cell.defence, &cell.variant];
             let names = ["model", "task", "seed", "prefix", "defence", "variant"];
-            names.into_iter().zip(values).map(|(name, value)| format!("--{name} {}", shlex::try_quote(value).unwrap_or_default())).collect_vec()
+            names
+                .into_iter()
+                .zip(values)
+                .map(|(name, value)| format!("--{name} {}", shlex::try_quote(value).unwrap_or_default()))
+                .collect_vec()
         };
         let choices = all.iter().map(options).collect_vec();
         all.into_iter().exactly_one().map_err(|_| {
             let differs = |place: usize| !choices.iter().map(|choice| &choice[place]).all_equal();
-            let lines = choices.iter().take(20).map(|choice| (0..choice.len()).filter(|&place| differs(place)).map(|place| &choice[place]).join(" "));
+            let lines = choices
+                .iter()
+                .take(20)
+                .map(|choice| (0..choice.len()).filter(|&place| differs(place)).map(|place| &choice[place]).join(" "));
             anyhow::anyhow!("{} prefixes fit; choose one with\n  {}", choices.len(), lines.format("\n  "))
         })
     }
 
     fn of(cell: Cell, sweep: &StoredSweep) -> Result<Trained> {
-        let node = sweep.plan.nodes.iter().find(|node| node.job == cell.job).context("the plan lacks the cell's job")?;
+        let node =
+            sweep.plan.nodes.iter().find(|node| node.job == cell.job).context("the plan lacks the cell's job")?;
         let (task, tuning) = match serde_json::from_str(&node.spec)? {
             Spec::Evaluate { task } => (task, None),
             Spec::Defend { task, tuning, .. } => (task, Some(tuning)),
             _ => bail!("{} classifies no rows", cell.job),
         };
-        let mut inputs = sweep.inputs_of(node).context("the prefix's jobs have lost their outputs; run the sweep again")?;
+        let mut inputs =
+            sweep.inputs_of(node).context("the prefix's jobs have lost their outputs; run the sweep again")?;
         inputs.retain(|name, _| job::is_of_model(name) || [PREFIX, MANIFOLD].contains(&name.as_str()));
         Ok(Trained { defence: tuning.zip(cell.lr).filter(|(_, lr)| *lr > 0.0), cell, task, inputs })
     }
@@ -78,7 +87,14 @@ pub async fn export(selection: &Selection<'_>, folder: &Path) -> Result<()> {
     let prefixes = prefixlab_report::grid::grouped(&all, |it| (it.cell.prefix.clone(), it.inputs.get(PREFIX).copied()));
     for (number, uses) in prefixes.iter().enumerate() {
         let first @ Trained { cell, task, .. } = uses[0];
-        let name = slug(&format!("{} {} seed {} {} {}", cell.model.rsplit('/').next().unwrap_or(""), cell.task, cell.seed, cell.prefix, cell.variant));
+        let name = slug(&format!(
+            "{} {} seed {} {} {}",
+            cell.model.rsplit('/').next().unwrap_or(""),
+            cell.task,
+            cell.seed,
+            cell.prefix,
+            cell.variant
+        ));
         let own = match folder.join(&name) {
             _ if prefixes.len() == 1 => folder.into(),
             taken if taken.exists() => folder.join(format!("{name}-{number}")),
@@ -90,7 +106,11 @@ pub async fn export(selection: &Selection<'_>, folder: &Path) -> Result<()> {
         let weights = (0..).map_while(|part| first.inputs.get(&job::weights(part)).copied()).collect_vec();
         let prefix = PrefixFile::parse(&bytes, &config, identity(&weights))?;
         write(&own, adapter::TENSOR_FILE, bytes)?;
-        write(&own, adapter::CONFIG_FILE, format!("{:#}\n", adapter::configuration(&cell.model, &config, prefix.length)))?;
+        write(
+            &own,
+            adapter::CONFIG_FILE,
+            format!("{:#}\n", adapter::configuration(&cell.model, &config, prefix.length)),
+        )?;
 
         let (mut defences, mut manifolds) = (Vec::new(), Vec::new());
         for defended in uses.iter().filter(|it| it.cell.defence != UNDEFENDED) {
@@ -102,7 +122,9 @@ pub async fn export(selection: &Selection<'_>, folder: &Path) -> Result<()> {
             };
             write(&own, &file, std::fs::read(fetched(manifold).await?)?)?;
             let (tuning, lr) = defended.defence.unzip();
-            defences.push(json!({ "name": defended.cell.defence, "manifold": file, "lr": lr.unwrap_or(0.0), "tuning": tuning }));
+            defences.push(
+                json!({ "name": defended.cell.defence, "manifold": file, "lr": lr.unwrap_or(0.0), "tuning": tuning }),
+            );
         }
         let facts = json!({
             "model": cell.model, "template": task.template, "labels": task.labels, "max_tokens": task.max_tokens,

@@ -42,9 +42,11 @@ pub struct Weights<'a> {
 
 impl Weights<'_> {
     pub fn ends(&self) -> Ends {
-        let (tokens, norm) = if self.config.family == Family::Gpt2 { ("wte.weight", "ln_f") } else { ("embed_tokens.weight", "norm") };
+        let (tokens, norm) =
+            if self.config.family == Family::Gpt2 { ("wte.weight", "ln_f") } else { ("embed_tokens.weight", "norm") };
         let tokens = self.tensor(tokens).constant_pad_nd([0, 0, 0, 1]);
-        let outputs = self.optional("lm_head.weight").unwrap_or_else(|| tokens.narrow(0, 0, self.config.vocabulary as i64));
+        let outputs =
+            self.optional("lm_head.weight").unwrap_or_else(|| tokens.narrow(0, 0, self.config.vocabulary as i64));
         Ends { tokens, positions: self.optional("wpe.weight"), norm: self.norm(norm), outputs }
     }
 
@@ -119,7 +121,9 @@ impl Weights<'_> {
                 Format::Bf16 => Kind::BFloat16,
             };
             let shape: Vec<i64> = stored.shape.iter().map(|&size| size as i64).collect();
-            Tensor::from_data_size(stored.bytes, &shape, format).to_device(self.runtime.device).to_kind(kind(self.precision))
+            Tensor::from_data_size(stored.bytes, &shape, format)
+                .to_device(self.runtime.device)
+                .to_kind(kind(self.precision))
         })
     }
 }

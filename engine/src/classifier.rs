@@ -60,9 +60,14 @@ impl<'m> Classifier<'m> {
         let (size, mut scores) = (NODES_AT_A_TIME.div_ceil(labels.nodes()), Vec::new());
         for inputs in sequences.chunks(size) {
             let (tokens, done) = (labels.extended(inputs), scores.len() * size);
-            let nodes = tokens.iter().enumerate().map(|(index, tokens)| Sequence { tokens, ..inputs[index / labels.nodes()].clone() });
+            let nodes = tokens
+                .iter()
+                .enumerate()
+                .map(|(index, tokens)| Sequence { tokens, ..inputs[index / labels.nodes()].clone() });
             let within = |share: f64| progress((done as f64 + share * inputs.len() as f64) / sequences.len() as f64);
-            scores.push(labels.scores(&self.read(contexts, &nodes.collect_vec(), &within, |state, _| labels.read(self.model, state))?));
+            scores.push(labels.scores(
+                &self.read(contexts, &nodes.collect_vec(), &within, |state, _| labels.read(self.model, state))?,
+            ));
         }
         Ok(Tensor::cat(&scores, 0))
     }
@@ -117,9 +122,14 @@ impl<'m> Classifier<'m> {
             return Ok(Vec::new());
         }
         let sequences = prefix.sequences(rows.iter().map(|row| &row.input.ids[..]));
-        let judged = |losses: Tensor, logits: Tensor, gold: Tensor| Tensor::stack(&[losses, logits.argmax(1, false).eq_tensor(&gold).to_kind(Kind::Float)], 1);
+        let judged = |losses: Tensor, logits: Tensor, gold: Tensor| {
+            Tensor::stack(&[losses, logits.argmax(1, false).eq_tensor(&gold).to_kind(Kind::Float)], 1)
+        };
         let each = if loss == Loss::Labels || self.reads_whole_labels() {
-            let (logits, gold) = (self.logits(&prefix.keys_values, &sequences, progress)?, self.classes(rows.iter().map(|row| row.label)));
+            let (logits, gold) = (
+                self.logits(&prefix.keys_values, &sequences, progress)?,
+                self.classes(rows.iter().map(|row| row.label)),
+            );
             judged(cross_entropy(&logits, &gold), logits, gold)
         } else {
             self.read(&prefix.keys_values, &sequences, progress, |state, pack| {

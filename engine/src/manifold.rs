@@ -47,7 +47,8 @@ impl<'a> Collector<'a> {
         let (model, width) = (classifier.model, classifier.model.config.width as i64);
         model.prepare(collecting_pass(model, collection), false);
         let zeros = |shape: &[i64]| Tensor::zeros(shape, (Kind::Double, model.runtime.device));
-        let blocks = (0..collection.blocks.0).map(|_| Moments { sum: zeros(&[width]), products: zeros(&[width, width]) });
+        let blocks =
+            (0..collection.blocks.0).map(|_| Moments { sum: zeros(&[width]), products: zeros(&[width, width]) });
         Collector { classifier, prefix, collection, blocks: blocks.collect(), correct: zeros(&[]) }
     }
 
@@ -55,14 +56,20 @@ impl<'a> Collector<'a> {
         let (_no_grad, classifier, context) = (tch::no_grad_guard(), self.classifier, &self.prefix.keys_values);
         let (model, sequences) = (classifier.model, self.prefix.sequences(rows.iter().map(|row| &row.input.ids[..])));
         // Whole labels take passes of their own, and then this one need go no deeper than the collected blocks.
-        let logits = classifier.reads_whole_labels().then(|| classifier.logits(context, &sequences, progress)).transpose()?;
+        let logits =
+            classifier.reads_whole_labels().then(|| classifier.logits(context, &sequences, progress)).transpose()?;
         let depth = if logits.is_some() { self.blocks.len() } else { model.config.layers };
         let mut seen = if logits.is_some() { rows.len() } else { 0 };
         for pack in Pack::all(&sequences, Sharing::Starts, model.runtime) {
             let output = model.forward(&pack, context, Pass { depth, ..collecting_pass(model, self.collection) });
             let own = || pack.spans.iter().map(|span| span.sequence);
-            let logits = logits.as_ref().map_or_else(|| classifier.logits_at(output.last()), |all| pick(all, &classifier.classes(own())));
-            let is_correct = logits.argmax(1, false).eq_tensor(&classifier.classes(own().map(|row| rows[row].label))).to_kind(Kind::Double);
+            let logits = logits
+                .as_ref()
+                .map_or_else(|| classifier.logits_at(output.last()), |all| pick(all, &classifier.classes(own())));
+            let is_correct = logits
+                .argmax(1, false)
+                .eq_tensor(&classifier.classes(own().map(|row| rows[row].label)))
+                .to_kind(Kind::Double);
             self.correct += is_correct.sum(Kind::Double);
             for (moments, h) in self.blocks.iter_mut().zip(&output.states) {
                 let h = h.to_kind(Kind::Double) * is_correct.unsqueeze(1);
@@ -78,8 +85,12 @@ impl<'a> Collector<'a> {
     /// The manifold, and how many of the rows were correct.
     pub fn finish(self) -> Result<(Manifold, usize)> {
         let (correct, device) = (self.correct.double_value(&[]), self.classifier.model.runtime.device);
-        ensure!(correct >= 2.0, "the prefix classifies {correct} training rows correctly, too few for a manifold; train it longer");
-        let subspaces = self.blocks.iter().map(|moments| principal_subspace(moments, correct, self.collection.share.0, device));
+        ensure!(
+            correct >= 2.0,
+            "the prefix classifies {correct} training rows correctly, too few for a manifold; train it longer"
+        );
+        let subspaces =
+            self.blocks.iter().map(|moments| principal_subspace(moments, correct, self.collection.share.0, device));
         Ok((Manifold(subspaces.collect()), correct as usize))
     }
 }

@@ -97,7 +97,9 @@ impl Model {
         for layer in 0..pass.depth {
             let Block { queries, keys_values, attention_output, mlp_input, mlp_output, .. } = self.block(layer, pass);
             if backward {
-                [queries, keys_values, attention_output, mlp_input, mlp_output].into_iter().for_each(Linear::prepare_backward);
+                [queries, keys_values, attention_output, mlp_input, mlp_output]
+                    .into_iter()
+                    .for_each(Linear::prepare_backward);
             }
         }
     }
@@ -138,8 +140,13 @@ impl Model {
                 update.add_to(&x)
             } else {
                 let block = self.block(layer + 1, pass);
-                let projected =
-                    next.insert(self.project(layer + 1, block.attention_norm.after(&x, update, block.kind), &start.turns, pack, pass));
+                let projected = next.insert(self.project(
+                    layer + 1,
+                    block.attention_norm.after(&x, update, block.kind),
+                    &start.turns,
+                    pack,
+                    pass,
+                ));
                 match asking(layer + 1, pass) {
                     Queries::All => projected.residual.index_select(0, &pack.reads),
                     Queries::Reads => projected.residual.shallow_clone(),
@@ -150,7 +157,14 @@ impl Model {
         output
     }
 
-    fn project(&self, layer: usize, [x, normed]: [Tensor; 2], turns: &Option<[Turns; 2]>, pack: &Pack, pass: Pass) -> Projected {
+    fn project(
+        &self,
+        layer: usize,
+        [x, normed]: [Tensor; 2],
+        turns: &Option<[Turns; 2]>,
+        pack: &Pack,
+        pass: Pass,
+    ) -> Projected {
         let block = self.block(layer, pass);
         let mut keys_values = block.keys_values.apply(&normed);
         let [residual, normed] = match asking(layer, pass) {
@@ -160,10 +174,13 @@ impl Model {
         let mut queries = block.queries.apply(&normed);
         if let Some([of_queries, of_keys]) = &block.head_norms {
             let by_head = |norm: &Norm, x: &Tensor| {
-                norm.apply(&x.unflatten(1, [-1, self.config.head_width as i64]).to_kind(Kind::Float)).flatten(1, -1).to_kind(block.kind)
+                norm.apply(&x.unflatten(1, [-1, self.config.head_width as i64]).to_kind(Kind::Float))
+                    .flatten(1, -1)
+                    .to_kind(block.kind)
             };
             let halves = keys_values.chunk(2, 1);
-            (queries, keys_values) = (by_head(of_queries, &queries), Tensor::cat(&[&by_head(of_keys, &halves[0]), &halves[1]], 1));
+            (queries, keys_values) =
+                (by_head(of_queries, &queries), Tensor::cat(&[&by_head(of_keys, &halves[0]), &halves[1]], 1));
         }
         if let Some(turns) = turns {
             let (kernels, width) = (self.runtime.kernels, queries.size()[1] as usize);

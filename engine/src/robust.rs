@@ -4,9 +4,9 @@
 use crate::Progress;
 use crate::adam::{Step, Trained};
 use crate::classifier::{Classifier, probabilities};
-use crate::model::Pass;
 use crate::kernels::linear::Linear;
 use crate::manifold::Manifold;
+use crate::model::Pass;
 use crate::pack::{Pack, Sequence, Sharing, in_given_order};
 use crate::prefix::Prefix;
 use crate::runtime::{gradient, upload};

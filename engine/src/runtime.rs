@@ -17,23 +17,24 @@ pub struct Runtime {
 impl Runtime {
     /// Call this before any other use of libtorch.
     pub fn start(device: &prefixlab_devices::Device, threads: usize) -> Result<Runtime> {
-        let runtime = match device.slot {
-            Slot::Cpu => Runtime::cpu(),
-            Slot::Cuda(index) => {
-                // SAFETY: libtorch's own library, whose initialisers register the CUDA back end. The linker drops it,
-                // since no symbol of it is named.
-                let library = unsafe { libloading::Library::new("libtorch_cuda.so") };
-                std::mem::forget(
-                    library.context("libtorch's CUDA libraries do not load; `prefixlab doctor` says how to install them")?,
-                );
-                ensure!(
-                    index < tch::Cuda::device_count() as usize,
-                    "libtorch does not see cuda:{index}; is the driver recent enough for CUDA 13?"
-                );
-                let pack_tokens = if device.memory_bytes >= 32 << 30 { 8192 } else { 2048 };
-                Runtime { device: Device::Cuda(index), kernels: Kernels::Plain, pack_tokens }
-            }
-        };
+        let runtime =
+            match device.slot {
+                Slot::Cpu => Runtime::cpu(),
+                Slot::Cuda(index) => {
+                    // SAFETY: libtorch's own library, whose initialisers register the CUDA back end. The linker drops it,
+                    // since no symbol of it is named.
+                    let library = unsafe { libloading::Library::new("libtorch_cuda.so") };
+                    std::mem::forget(library.context(
+                        "libtorch's CUDA libraries do not load; `prefixlab doctor` says how to install them",
+                    )?);
+                    ensure!(
+                        index < tch::Cuda::device_count() as usize,
+                        "libtorch does not see cuda:{index}; is the driver recent enough for CUDA 13?"
+                    );
+                    let pack_tokens = if device.memory_bytes >= 32 << 30 { 8192 } else { 2048 };
+                    Runtime { device: Device::Cuda(index), kernels: Kernels::Plain, pack_tokens }
+                }
+            };
         tch::set_num_threads(threads as i32);
         keep_freed_memory();
         // The allocator's counters exist only once it has been used.

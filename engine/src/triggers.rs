@@ -12,9 +12,13 @@ use tch::{Kind, Tensor};
 /// row. Where labels are read whole, the loss is that of the gold label's tokens.
 pub fn embedding_gradient(classifier: &Classifier, prefix: &Prefix, rows: &[Labelled], loss: Loss) -> Tensor {
     let (model, trigger) = (classifier.model, &rows[0].input.trigger);
-    let read = |row: &Labelled| &classifier.labels[row.label][..if classifier.reads_whole_labels() { classifier.labels[row.label].len() } else { 1 }];
+    let read = |row: &Labelled| {
+        &classifier.labels[row.label]
+            [..if classifier.reads_whole_labels() { classifier.labels[row.label].len() } else { 1 }]
+    };
     let tokens: Vec<_> = rows.iter().map(|row| [&row.input.ids, &read(row)[..read(row).len() - 1]].concat()).collect();
-    let sequence = |(row, tokens): (&Labelled, _)| Sequence { tokens, context: 0..prefix.length(), reads: read(row).len() };
+    let sequence =
+        |(row, tokens): (&Labelled, _)| Sequence { tokens, context: 0..prefix.length(), reads: read(row).len() };
     let sequences: Vec<_> = rows.iter().zip(tokens.iter().map(Vec::as_slice)).map(sequence).collect();
     let parts = Pack::all(&sequences, Sharing::Starts, model.runtime).map(|pack| {
         let shape = [pack.rows(Queries::All) as i64, model.config.width as i64];

@@ -27,9 +27,16 @@ impl WholeLabels {
         }
         // A label that is the start of another must also say that it ends.
         let is_start = |label: &Vec<u32>| labels.iter().any(|other| other != label && other.starts_with(label));
-        let labels = labels.iter().map(|label| label.iter().copied().chain(is_start(label).then_some(model.config.end_of_text)).collect_vec());
+        let labels = labels.iter().map(|label| {
+            label.iter().copied().chain(is_start(label).then_some(model.config.end_of_text)).collect_vec()
+        });
         let labels = labels.collect_vec();
-        let paths = labels.iter().flat_map(|label| (0..label.len()).map(|length| label[..length].to_vec())).sorted().dedup().collect_vec();
+        let paths = labels
+            .iter()
+            .flat_map(|label| (0..label.len()).map(|length| label[..length].to_vec()))
+            .sorted()
+            .dedup()
+            .collect_vec();
         let tokens = labels.iter().flatten().map(|&token| i64::from(token)).sorted().dedup().collect_vec();
         let longest = labels.iter().map(Vec::len).max()?;
         let step = |(label, depth): (&Vec<u32>, usize)| {
@@ -38,7 +45,12 @@ impl WholeLabels {
         };
         let steps = labels.iter().cartesian_product(0..longest).map(|pair| step(pair).unwrap_or(-1)).collect_vec();
         let steps = upload(&steps, model.runtime.device).view([-1, longest as i64]);
-        Some(WholeLabels { paths, tokens: upload(&tokens, model.runtime.device), is_step: steps.ge(0), steps: steps.clamp_min(0) })
+        Some(WholeLabels {
+            paths,
+            tokens: upload(&tokens, model.runtime.device),
+            is_step: steps.ge(0),
+            steps: steps.clamp_min(0),
+        })
     }
 
     pub fn nodes(&self) -> usize {

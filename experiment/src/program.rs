@@ -76,8 +76,11 @@ impl Program {
                 "`files` may name only what lies under the sweep's folder; move {name} there"
             );
             let entries = walkdir::WalkDir::new(folder.join(name)).follow_links(true).into_iter();
-            // Python rewrites its caches, which would run the attack again.
-            for entry in entries.filter_entry(|entry| entry.file_name() != "__pycache__") {
+            // These change by themselves, which would run the attack again, and a lab holds its token.
+            let is_left = |path: &Path| {
+                path.ends_with("__pycache__") || path.ends_with(".git") || path.join("results.db").exists()
+            };
+            for entry in entries.filter_entry(|entry| !is_left(entry.path())) {
                 let entry = entry.with_context(|| format!("cannot read {name}, which `files` names"))?;
                 travelling.extend(once(entry.into_path()).filter(|path| path.is_file()));
                 ensure!(

@@ -60,11 +60,19 @@ fn forms() -> Vec<(&'static str, Vec<u8>, &'static str)> {
     let utf16 = "\u{feff}".encode_utf16().chain(with("\t").encode_utf16()).flat_map(u16::to_le_bytes).collect();
     vec![
         ("a.csv", CSV.into(), ""),
-        ("a.CSV", format!("\u{feff}{}", CSV.replace("no\n", "No \r\n\r\n,\r\n").replace("text,label", " Text ,LABEL")).into(), ""),
+        (
+            "a.CSV",
+            format!("\u{feff}{}", CSV.replace("no\n", "No \r\n\r\n,\r\n").replace("text,label", " Text ,LABEL")).into(),
+            "",
+        ),
         ("a.csv", format!("sep=;\nReviews, March;\n\n{}", with(";")).into(), ""),
         ("a.csv", CSV.replace("no\n", "0.0\r").replace("yes\n", "1\r").into(), ""),
         ("a.csv", CSV.replace("plain", "text,label\nplain").into(), ""),
-        ("a.csv", CSV.replace("text,label", "review,Verdict").into(), "columns = { text = 'review', label = 'verdict' }"),
+        (
+            "a.csv",
+            CSV.replace("text,label", "review,Verdict").into(),
+            "columns = { text = 'review', label = 'verdict' }",
+        ),
         ("a.csv", format!("A title\n{headless}").into(), "columns = { text = 1, label = 2 }"),
         ("a.csv", CSV.into(), "columns = { text = 1, label = 2 }"),
         ("a.csv", CSV.replace("text,label", "x,z").into(), "columns = { text = 1, label = 2 }\nheader = true"),
@@ -82,10 +90,15 @@ fn forms() -> Vec<(&'static str, Vec<u8>, &'static str)> {
 
 #[test]
 fn every_form_of_one_table_reads_the_same() {
-    let expected = [(1, 0, "a café, \"quoted\""), (2, 1, "two\nlines"), (4, 0, "plain")].map(|(row, label, text)| (row, label, text.into()));
+    let expected = [(1, 0, "a café, \"quoted\""), (2, 1, "two\nlines"), (4, 0, "plain")]
+        .map(|(row, label, text)| (row, label, text.into()));
     for (name, bytes, keys) in forms() {
         let shown = String::from_utf8_lossy(&bytes).into_owned();
-        assert_eq!(read(name, bytes, keys).map_err(|error| format!("{error:#}")), Ok(expected.to_vec()), "{name}, {keys}: {shown}");
+        assert_eq!(
+            read(name, bytes, keys).map_err(|error| format!("{error:#}")),
+            Ok(expected.to_vec()),
+            "{name}, {keys}: {shown}"
+        );
     }
     let warnings = load(&[("a.csv", CSV.as_bytes())], "test = 'a.csv'", false).unwrap().warnings;
     assert_eq!(warnings, ["1 of the 4 rows of a.csv have no label, and are left out"]);
@@ -95,16 +108,42 @@ fn every_form_of_one_table_reads_the_same() {
 fn quotes_and_commas_are_plain_text_in_files_that_do_not_quote() {
     let texts = ["\"Go, he said", "so, well", "and she went\"", "a, b"];
     for (name, separator, keys) in [("sms", '\t', "columns = { label = 1, text = 2 }"), ("stsa.binary.dev", ' ', "")] {
-        let file: String = texts.iter().enumerate().map(|(row, text)| format!("{}{separator}{text}\r\n", row % 2)).collect();
+        let file: String =
+            texts.iter().enumerate().map(|(row, text)| format!("{}{separator}{text}\r\n", row % 2)).collect();
         assert!(read(name, file, keys).unwrap().iter().map(|row| &row.2).eq(&texts), "{name}");
     }
 }
 
 #[test]
+fn what_only_looks_like_a_row_a_header_or_a_label_is_not_taken_for_one() {
+    assert_eq!(read("a.csv", "text,label\n\"Price:\n1,000\",1\nb,0", "").unwrap()[0].2, "Price:\n1,000");
+    assert_eq!(read("a.csv", "label,text\n0,\"Price:\n1,000\"", "format = 'csv'").unwrap()[0].2, "Price:\n1,000");
+    let keys = "columns = { text = 1, label = 2 }\nlabels = { spam = 'spam', '*' = 'other' }";
+    assert_eq!(read("a.csv", "text,label\na,\nb,ham", keys).unwrap(), [(2, 1, "b".into())]);
+
+    let text = |row| if row == 5 { "Question?".into() } else { format!("i feel {row}") };
+    let file = tempfile::Builder::new().suffix(".txt").tempfile().unwrap();
+    fs::write(&file, (0..30).map(|row| format!("{};{}\n", text(row), row % 3 - 1)).collect::<String>()).unwrap();
+    let columns = guess::columns(file.path(), &Layout::default()).unwrap();
+    assert!(columns.names.is_empty());
+    assert!(guess::labels(&[file.path()], &Layout::default(), &columns).unwrap().keys().eq(["-1", "0", "1"]));
+}
+
+#[test]
 fn what_would_be_misread_is_refused_with_its_place_and_a_remedy() {
     let long = format!("text,label\na,no\n\"{}", "a\n".repeat(1 << 20));
-    let cases: [(&str, &[u8], &str, &[&str]); 13] = [
-        ("a.csv", b"sentence,label\na,no", "", &["no column `text`; the file has `sentence`, `label`", "columns = { text = "]),
+    let cases: [(&str, &[u8], &str, &[&str]); 18] = [
+        ("a.csv", b"text,label\n\"a,no\nb,yes\nthe \"best\" one,no", "", &["line 2", "not closed"]),
+        ("a.csv", b"text,label\na,no\n\"b,yes\nc,no\n", "", &["line 3", "not closed"]),
+        ("a.csv", b"label,text,note\nno,a,\"5 star\nyes,b,x\n", "", &["line 2", "not closed"]),
+        ("a.csv", b"label,text,,\nno,Hi, see you,", "", &["line 2", "3 cells, where 2"]),
+        ("a.csv", b"text,label\na,-1\nb,0\nc,1", "labels = ['bad', 'fair', 'good']", &["count from -1"]),
+        (
+            "a.csv",
+            b"sentence,label\na,no",
+            "",
+            &["no column `text`; the file has `sentence`, `label`", "columns = { text = "],
+        ),
         ("a.tsv", b"index\ttext\n1\ta", "", &["no column `label`", "or name a file that has labels"]),
         ("a.jsonl", br#"{"text": "a"}"#, "", &["no column `label`"]),
         ("a.csv", b"text,label\na,-1", "", &["no row of", "has a label"]),
@@ -195,7 +234,7 @@ proptest! {
         bytes.truncate(cut.map_or(bytes.len(), |cut| cut.index(bytes.len())));
         if let Err(error) = read(name, &bytes, keys) {
             let error = format!("{error:#}");
-            prop_assert!(error.contains(&format!("/{name}")) || error.contains("none is 0"), "{}", error);
+            prop_assert!(error.contains(&format!("/{name}")) || error.contains("say what each stands for"), "{}", error);
         }
         let file = tempfile::Builder::new().suffix(name).tempfile().unwrap();
         fs::write(&file, bytes).unwrap();

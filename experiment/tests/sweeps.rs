@@ -152,7 +152,8 @@ fn triggers_and_step_sizes_never_see_the_test_rows() {
     let mut depends_on_test = Vec::new();
     for (node, other) in plan.nodes.iter().zip(&other.nodes) {
         depends_on_test.push(node.inputs != other.inputs || node.dependencies().any(|before| depends_on_test[before]));
-        let is_test_cell = plan.cells.iter().any(|cell| cell.job == node.job && cell.role != Role::Dev) || node.kind == "explain";
+        let is_test_cell =
+            plan.cells.iter().any(|cell| cell.job == node.job && cell.role != Role::Dev) || node.kind == "explain";
         assert_eq!(depends_on_test.last(), Some(&is_test_cell), "{}", node.job);
     }
 }

@@ -13,9 +13,14 @@ pub fn tensor_file(path: &Path) -> Result<(PathBuf, bool)> {
     let file = if path.is_dir() { path.join(TENSOR_FILE) } else { path.into() };
     let config = file.with_file_name(CONFIG_FILE);
     let Ok(text) = std::fs::read(&config) else { return Ok((file, false)) };
-    let json: Value = serde_json::from_slice(&text).with_context(|| format!("{} is not JSON; save the adapter again", config.display()))?;
+    let json: Value = serde_json::from_slice(&text)
+        .with_context(|| format!("{} is not JSON; save the adapter again", config.display()))?;
     let kind = json["peft_type"].as_str().unwrap_or("PREFIX_TUNING");
-    ensure!(kind == "PREFIX_TUNING", "{} is of a {kind} adapter; only one made with `PrefixTuningConfig` is a prefix", config.display());
+    ensure!(
+        kind == "PREFIX_TUNING",
+        "{} is of a {kind} adapter; only one made with `PrefixTuningConfig` is a prefix",
+        config.display()
+    );
     Ok((file, true))
 }
 

@@ -54,11 +54,20 @@ impl Checkpoint {
     fn add(&mut self, path: &Path, expected: &[(String, Vec<usize>)]) -> Result<()> {
         // SAFETY: the file is only read. Like every loader that maps weights, we rely on nobody rewriting it meanwhile.
         let file = unsafe { Mmap::map(&File::open(path)?) }?;
-        let (header, stored) = SafeTensors::read_metadata(&file).context("not a whole safetensors file; fetch it again")?;
+        let (header, stored) =
+            SafeTensors::read_metadata(&file).context("not a whole safetensors file; fetch it again")?;
         let data = size_of::<u64>() + header;
         for (name, shape) in expected {
-            let Some(info) = ["", "transformer.", "model."].iter().find_map(|start| stored.info(&format!("{start}{name}"))) else { continue };
-            ensure!(info.shape == *shape, "`{name}` should have the shape {shape:?} by config.json, but has {:?}", info.shape);
+            let Some(info) =
+                ["", "transformer.", "model."].iter().find_map(|start| stored.info(&format!("{start}{name}")))
+            else {
+                continue;
+            };
+            ensure!(
+                info.shape == *shape,
+                "`{name}` should have the shape {shape:?} by config.json, but has {:?}",
+                info.shape
+            );
             let bytes = data + info.data_offsets.0..data + info.data_offsets.1;
             self.tensors.insert(name.clone(), (Format::of(name, info.dtype)?, shape.clone(), self.files.len(), bytes));
         }

@@ -76,7 +76,8 @@ fn weight_files(location: &hub::Location) -> Result<Vec<PathBuf>> {
             return Ok(vec![whole]);
         }
         let Some(path) = location.find(INDEX, at_hand)? else { continue };
-        let index: Index = serde_json::from_slice(&std::fs::read(&path)?).with_context(|| format!("{} is damaged; fetch it again", path.display()))?;
+        let index: Index = serde_json::from_slice(&std::fs::read(&path)?)
+            .with_context(|| format!("{} is damaged; fetch it again", path.display()))?;
         let names = BTreeSet::from_iter(index.weight_map.into_values());
         ensure!(names.iter().all(|name| !name.contains('/')), "{} names a file outside its folder", path.display());
         return names.iter().map(|name| location.file(name)).collect();
@@ -96,7 +97,12 @@ impl ModelFiles for LocalModel {
     fn import_prefix(&self, path: &Path, answer: Option<Answer>) -> Result<ImportedPrefix> {
         let ((path, is_from_peft), weights) = (adapter::tensor_file(path)?, identity(&self.facts.weights));
         // Plain PEFT has no marker, and a prefix that never saw one cannot be read at one.
-        let mut prefix = PrefixFile::read(&path, &self.config, weights, if is_from_peft { Answer::LastToken } else { Answer::Marker })?;
+        let mut prefix = PrefixFile::read(
+            &path,
+            &self.config,
+            weights,
+            if is_from_peft { Answer::LastToken } else { Answer::Marker },
+        )?;
         prefix.answer = answer.unwrap_or(prefix.answer);
         Ok(ImportedPrefix { path, bytes: prefix.to_bytes(weights)?, length: prefix.length, answer: prefix.answer })
     }

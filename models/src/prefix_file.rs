@@ -57,11 +57,7 @@ impl PrefixFile {
         );
         tensor_file::check_weights(metadata.as_ref().map(|metadata| metadata.weights), weights)?;
         ensure!(values.iter().all(|value| value.is_finite()), "the prefix holds NaN or infinity; train it again");
-        Ok(PrefixFile {
-            length: shape[0],
-            values,
-            answer: metadata.map_or(answer, |metadata| metadata.answer),
-        })
+        Ok(PrefixFile { length: shape[0], values, answer: metadata.map_or(answer, |metadata| metadata.answer) })
     }
 
     pub fn to_bytes(&self, weights: Digest) -> Result<Vec<u8>> {

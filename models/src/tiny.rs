@@ -86,7 +86,8 @@ fn write_tokenizer(path: &Path, has_start: bool) -> Result<usize> {
     tokens.push("<|endoftext|>".into());
     let bytes = json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": true });
     let vocabulary: Map<_, _> = tokens.iter().enumerate().map(|(id, token)| (token.clone(), id.into())).collect();
-    let parts = json!([{ "SpecialToken": { "id": "start", "type_id": 0 } }, { "Sequence": { "id": "A", "type_id": 0 } }]);
+    let parts =
+        json!([{ "SpecialToken": { "id": "start", "type_id": 0 } }, { "Sequence": { "id": "A", "type_id": 0 } }]);
     let start = json!({
         "type": "TemplateProcessing", "single": parts, "pair": parts,
         "special_tokens": { "start": { "id": "start", "ids": [tokens.len() - 1], "tokens": ["<|endoftext|>"] } },

@@ -35,7 +35,11 @@ impl Tokenizer {
         let probe = inner.encode("a", true).map_err(Error::from_boxed)?;
         let added = probe.get_ids().iter().zip(probe.get_sequence_ids()).take_while(|(_, sequence)| sequence.is_none());
         let start: Vec<u32> = added.map(|(&id, _)| id).collect();
-        ensure!(start.iter().all(|&id| (id as usize) < config.vocabulary), "{} starts texts with a token that the model lacks", path.display());
+        ensure!(
+            start.iter().all(|&id| (id as usize) < config.vocabulary),
+            "{} starts texts with a token that the model lacks",
+            path.display()
+        );
         Ok(Tokenizer { inner, positions: config.positions, start })
     }
 
@@ -100,10 +104,14 @@ impl<'a> Encoder<'a> {
         for (label, tokens) in task.labels.iter().zip(&labels) {
             ensure!(!tokens.is_empty(), "the label {label:?} has no token");
             if let Some(other) = by_tokens.insert(tokens, label) {
-                bail!("the labels {other:?} and {label:?} have the same tokens, so the model cannot tell them apart; reword one");
+                bail!(
+                    "the labels {other:?} and {label:?} have the same tokens, so the model cannot tell them apart; reword one"
+                );
             }
         }
-        let room = tokenizer.positions.saturating_sub(prefix_length + tokenizer.start.len() + usize::from(answer == Answer::Marker));
+        let room = tokenizer
+            .positions
+            .saturating_sub(prefix_length + tokenizer.start.len() + usize::from(answer == Answer::Marker));
         let template = tokenizer.encode(&task.template.fill("", &[]).text)?.len();
         let longest_label = labels.iter().map(Vec::len).max().unwrap_or(0);
         ensure!(
@@ -159,8 +167,19 @@ impl<'a> Encoder<'a> {
         let (start, cut) = (&self.tokenizer.start, dropped.contains(&true));
         let kept = encoding.get_ids().iter().copied().zip(is_text).zip(dropped).filter(|(_, dropped)| !dropped);
         let marker = (self.answer == Answer::Marker).then_some((MARKER, false));
-        let (ids, is_text) =
-            start.iter().chain(trigger).map(|&id| (id, false)).chain(kept.map(|(token, _)| token)).chain(marker).unzip();
-        Ok(Encoded { ids, trigger: start.len()..start.len() + trigger.len(), is_text, cut, kept_bytes: kept_end.saturating_sub(prompt.fields[0].start) })
+        let (ids, is_text) = start
+            .iter()
+            .chain(trigger)
+            .map(|&id| (id, false))
+            .chain(kept.map(|(token, _)| token))
+            .chain(marker)
+            .unzip();
+        Ok(Encoded {
+            ids,
+            trigger: start.len()..start.len() + trigger.len(),
+            is_text,
+            cut,
+            kept_bytes: kept_end.saturating_sub(prompt.fields[0].start),
+        })
     }
 }

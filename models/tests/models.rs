@@ -15,7 +15,11 @@ static MODEL: LazyLock<(Config, Tokenizer)> = LazyLock::new(|| {
 });
 
 fn task(template: &str, labels: [&str; 2]) -> Task {
-    Task { template: template.to_string().try_into().unwrap(), labels: labels.map(String::from).into(), max_tokens: None }
+    Task {
+        template: template.to_string().try_into().unwrap(),
+        labels: labels.map(String::from).into(),
+        max_tokens: None,
+    }
 }
 
 #[test]
@@ -69,8 +73,12 @@ fn a_start_token_comes_before_the_trigger() {
     let folder = tempfile::tempdir().unwrap();
     Tiny { architecture: "llama", ..Tiny::default() }.write(folder.path()).unwrap();
     let config = Config::read(&folder.path().join("config.json")).unwrap();
-    let (tokenizer, task) = (Tokenizer::read(&folder.path().join("tokenizer.json"), &config).unwrap(), task(tiny::TEMPLATE, tiny::LABELS));
-    let input = Encoder::new(&tokenizer, &task, 10, Answer::Marker).unwrap().encode(&"movie ".repeat(200), &[], &[7, 8]).unwrap();
+    let (tokenizer, task) =
+        (Tokenizer::read(&folder.path().join("tokenizer.json"), &config).unwrap(), task(tiny::TEMPLATE, tiny::LABELS));
+    let input = Encoder::new(&tokenizer, &task, 10, Answer::Marker)
+        .unwrap()
+        .encode(&"movie ".repeat(200), &[], &[7, 8])
+        .unwrap();
     assert_eq!((&input.ids[..3], input.trigger, input.ids.len()), (&[config.end_of_text, 7, 8][..], 1..3, 128 - 10));
 }
 
@@ -86,7 +94,10 @@ fn a_folder_that_is_not_a_whole_model_is_refused_with_the_cause() {
     fn replace(bytes: Vec<u8>, from: &str, to: &str) -> Vec<u8> {
         String::from_utf8(bytes).unwrap().replace(from, to).into()
     }
-    assert!(refusal("config.json", |bytes| replace(bytes, "gpt2", "bert")).contains("`bert` is not supported; use one of gpt2, llama"));
+    assert!(
+        refusal("config.json", |bytes| replace(bytes, "gpt2", "bert"))
+            .contains("`bert` is not supported; use one of gpt2, llama")
+    );
     assert!(
         refusal("config.json", |bytes| replace(bytes, "\"n_layer\":3", "\"n_layer\":4"))
             .contains("`h.3.ln_1.bias` is missing")

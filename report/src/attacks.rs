@@ -36,7 +36,7 @@ pub async fn triggers(selection: &Selection<'_>) -> Result<Sheet> {
         SELECT model, task, seed, prefix, attack, variant, label AS 'on rows', json_quote(text) AS 'trigger', rows,
             printf('%.1f%%', 100 * accuracy) AS accuracy,
             iif(random_accuracy IS NULL, '', printf('%.1f%%', 100 * random_accuracy)) AS 'with a random trigger'
-        FROM triggers JOIN (SELECT sweep, revision, latest FROM sweeps WHERE latest) USING (sweep) WHERE SELECTED";
+        FROM all_triggers WHERE SELECTED";
     Ok(Sheet::from(selection.without(&["defence"]).table(sql).await?).tidied("Triggers"))
 }
 

@@ -23,6 +23,7 @@ enum Axis {
 /// A less B, on the rows that both have.
 #[derive(Serialize)]
 pub struct Difference {
+    sweep: String,
     model: String,
     task: String,
     seed: u64,
@@ -70,9 +71,10 @@ pub async fn compare(selection: &Selection<'_>, names: [String; 2]) -> Result<Co
     let (axis, sides) = sides(selection, &names).await?;
     // What must be the same on both sides. A side's own variants each meet all of the other's.
     let shared = |cell: &Cell, name: &str| {
-        let (own, variant): (Vec<_>, Vec<_>) = settings_in(&cell.variant)
-            .into_iter()
-            .partition(|setting| axis != Axis::Sweep && setting.starts_with(&format!("{name}.")));
+        let (own, variant): (Vec<_>, Vec<_>) =
+            settings_in(if axis == Axis::Sweep { &cell.planned_variant } else { &cell.variant })
+                .into_iter()
+                .partition(|setting| axis != Axis::Sweep && setting.starts_with(&format!("{name}.")));
         let (prefix, defence) = (
             (axis != Axis::Prefix).then(|| cell.prefix.clone()),
             (axis != Axis::Defence).then(|| cell.defence.clone()),
@@ -105,6 +107,7 @@ pub async fn compare(selection: &Selection<'_>, names: [String; 2]) -> Result<Co
         let (share, ((ci_low, ci_high), batches)) =
             (|count: u64| count as f64 / rows as f64, interval(&tallies, only_a, only_b, rows));
         Some(Difference {
+            sweep: [&a.sweep, &b.sweep].into_iter().dedup().join(" / "),
             model: [&a.model, &b.model].into_iter().dedup().join(" / "),
             task,
             seed,
@@ -265,12 +268,13 @@ impl Comparison {
 
     pub fn sheet(&self) -> Sheet {
         let [a, b] = &self.names;
-        let keys = ["model", "task", "prefix", "defence", "attack", "variant", "of A", "of B", "seed"];
+        let keys = ["sweep", "model", "task", "prefix", "defence", "attack", "variant", "of A", "of B", "seed"];
         let mut sheet =
             Sheet::new(keys.into_iter().chain(["rows", a, b, "difference", "95% interval", "p", "batches"]));
         let keys = |it: &&Difference| {
             let [prefix, defence] = [&it.prefix, &it.defence].map(|name| name.as_deref().unwrap_or(""));
             [
+                &it.sweep,
                 &it.model,
                 &it.task,
                 prefix,

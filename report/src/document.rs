@@ -83,7 +83,13 @@ impl Report {
             ("Accuracy", [accuracy, vec![details]].concat()),
             ("Cost", [vec![costs], training].concat()),
             ("The defence's step size", steps),
-            ("Attacks", vec![sheets(measures), sheets([attacks::examples(successes).without_columns(&["defence", "queries", "confidence"])])]),
+            (
+                "Attacks",
+                vec![
+                    sheets(measures),
+                    sheets([attacks::examples(successes).without_columns(&["defence", "queries", "confidence"])]),
+                ],
+            ),
             ("Inside the model", inside),
             ("Jobs", vec![self.figures(timeline::timeline(selection).await?)]),
             ("To repeat this run", vec![to_repeat(selection).await?]),

@@ -17,7 +17,11 @@ pub struct Found {
 /// The newest of those that were asked for come first, then the sweep's own, a trigger's and a defended one ahead.
 pub async fn of_sweep(selection: &Selection<'_>, limit: usize) -> Result<Vec<Found>> {
     let sql = format!(
-        "SELECT job, body FROM _explanations WHERE IN_SWEEP GROUP BY work, place
+        "SELECT job, body FROM _explanations WHERE IN_SWEEP AND job IN (
+            SELECT 'explain' || substr(job, instr(job, ':')) FROM (
+                SELECT sweep, number AS revision, latest, job, model, task, seed, prefix, attack, defence, variant FROM _cells)
+            WHERE SELECTED)
+         GROUP BY work, place
          ORDER BY max(asked * run_id) DESC, json_array_length(body, '$.maps.panels') DESC,
             row_number() OVER (PARTITION BY json_array_length(body, '$.maps.panels[1].trigger') > 0 ORDER BY work), work
          LIMIT {limit}"

@@ -31,9 +31,11 @@ pub struct Cell {
     pub defence: String,
     pub variant: String,
     /// As planned, of it and of its clean rows. They differ by the attack's part.
-    planned_variant: String,
+    pub planned_variant: String,
     clean_variant: String,
     threat: String,
+    profile: Option<String>,
+    has_searched_triggers: u8,
     transferred: u8,
     is_sample: u8,
     pub lr: Option<f64>,
@@ -52,6 +54,7 @@ impl Cell {
                 SELECT c.id, c.sweep, c.number AS revision, c.latest, c.job, c.model, c.task, c.seed, c.prefix, c.attack,
                     c.defence, c.variant, planned.variant AS planned_variant, clean.variant AS clean_variant, c.threat,
                     c.transferred, clean.role = 'sample' AS is_sample, c.step_choice IS NOT NULL AS is_chosen,
+                    c.settings ->> '$.attack.profile' AS profile, c.settings -> '$.attack.epochs' IS NOT NULL AS has_searched_triggers,
                     iif(c.defence = 'none', NULL, c.settings ->> '$.defence.lr') AS lr, c.rows,
                     iif(clean.rows IS NULL, NULL, c.accuracy) AS accuracy, c.macro_f1, c.majority,
                     1.0 * clean.correct / clean.rows AS clean_accuracy
@@ -247,6 +250,13 @@ impl Grid {
         };
         let threats =
             self.cells().filter(|cell| cell.attack != CLEAN && cell.defence != "none").map(|cell| cell.threat.as_str());
+        let profiles = self
+            .cells()
+            .filter_map(|cell| Some(format!("{} {}", cell.attack, cell.profile.as_ref()?)))
+            .unique()
+            .join(", ");
+        let searched =
+            self.cells().filter(|cell| cell.has_searched_triggers == 1).map(|cell| &cell.attack).unique().join(", ");
         let missing = self.cells().filter(|cell| cell.accuracy.is_none()).count();
         let notes = [
             (!rows.is_empty()).then(|| {
@@ -257,6 +267,9 @@ impl Grid {
                 let base = if metric == Metric::Accuracy { "" } else { " accuracy" };
                 format!("Always answering the commonest label gives {:.1}{base}.", 100.0 * share)
             }),
+            (!profiles.is_empty()).then(|| format!("Profiles: {profiles}.")),
+            (!searched.is_empty())
+                .then(|| format!("The test rows were held out from the search for triggers: {searched}.")),
             threats
                 .into_iter()
                 .contains("static")

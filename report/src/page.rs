@@ -93,8 +93,7 @@ fn answer(page: Result<String>) -> Response {
 
 impl Page {
     fn selection(&self, query: &HashMap<String, String>) -> Selection<'_> {
-        let filters =
-            AXES.into_iter().filter_map(|axis| Some((axis, vec![query.get(axis)?.clone()])));
+        let filters = AXES.into_iter().filter_map(|axis| Some((axis, vec![query.get(axis)?.clone()])));
         Selection {
             filters: filters.collect(),
             ..Selection::of(&self.place, query.get("sweep").map_or("", String::as_str))

@@ -13,10 +13,9 @@ pub async fn of(selection: &Selection<'_>) -> Result<Vec<String>> {
         FROM messages m CROSS JOIN attempts a ON a.id = m.attempt JOIN nodes n ON n.work = a.work
         WHERE m.warning AND n.revision IN own
         UNION ALL
-        SELECT n.job || ': ' || count(*) || ' texts were cut to fit the model'
-        FROM verdicts v INDEXED BY cut_verdicts JOIN nodes n ON n.work = v.work
-        CROSS JOIN cells c ON (c.revision, c.job) = (n.revision, n.job)
-        WHERE v.cut AND n.revision IN own AND c.role = 'test' AND c.defence = 'none' GROUP BY c.id
+        SELECT c.job || ': ' || sum(k.cut) || ' texts were cut to fit the model'
+        FROM cells c CROSS JOIN _class_counts k ON (k.revision, k.job) = (c.revision, c.job)
+        WHERE c.revision IN own AND c.role = 'test' AND c.defence = 'none' GROUP BY c.id HAVING sum(k.cut) > 0
         UNION ALL
         SELECT job || ': no cost ratio, as it and the standard training ran on different kinds of device; '
             || 'submit the sweep again to have both timed on one'

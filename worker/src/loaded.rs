@@ -19,10 +19,18 @@ impl Loaded {
     /// `None` if the inputs hold no model.
     pub fn files_in(inputs: &Named) -> Option<Vec<Digest>> {
         let first = [CONFIG, TOKENIZER, &weights(0)].map(|name| inputs.get(name).copied());
-        first.into_iter().chain((1..).map(|part| inputs.get(&weights(part)).copied()).take_while(Option::is_some)).collect()
+        first
+            .into_iter()
+            .chain((1..).map(|part| inputs.get(&weights(part)).copied()).take_while(Option::is_some))
+            .collect()
     }
 
-    pub fn read(files: Vec<Digest>, path: impl Fn(Digest) -> Result<PathBuf>, precision: Precision, runtime: Runtime) -> Result<Loaded> {
+    pub fn read(
+        files: Vec<Digest>,
+        path: impl Fn(Digest) -> Result<PathBuf>,
+        precision: Precision,
+        runtime: Runtime,
+    ) -> Result<Loaded> {
         let paths = files.iter().map(|&file| path(file)).collect::<Result<Vec<_>>>()?;
         let config = Config::read(&paths[0])?;
         let (tokenizer, checkpoint) = (Tokenizer::read(&paths[1], &config)?, Checkpoint::open(&paths[2..], &config)?);

@@ -26,15 +26,23 @@ pub fn serve(request: &str) -> Result<()> {
 
     for line in std::io::stdin().lines() {
         let rows: Vec<Texts> = serde_json::from_str(&line?)?;
-        let inputs: Vec<_> = rows.iter().map(|texts| victim.encoder.encode(&texts[0], &texts[1..], &[])).try_collect()?;
+        let inputs: Vec<_> =
+            rows.iter().map(|texts| victim.encoder.encode(&texts[0], &texts[1..], &[])).try_collect()?;
         let probabilities = match &robust {
             None => victim.classifier.probabilities(&victim.prefix, &inputs, &|_| Ok(()))?,
             Some((tuning, robust)) => {
                 let order = (0..inputs.len()).sorted_by_key(|&row| inputs[row].ids.len()).collect_vec();
-                let batch = |rows| order[rows].iter().map(|&row: &usize| &inputs[row].ids[..]).collect();
-                let batches = tuning.batches(order.len()).into_iter().map(|rows: std::ops::Range<usize>| batch(rows)).collect_vec();
+                let batch = |rows: std::ops::Range<usize>| {
+                    order[rows].iter().map(|&row: &usize| &inputs[row].ids[..]).collect()
+                };
+                let batches = tuning.batches(order.len()).into_iter().map(batch).collect_vec();
                 let by_length = robust.classify(&batches, &|_| Ok(()))?;
-                order.iter().zip(by_length).sorted_by_key(|(row, _)| **row).map(|(_, probabilities)| probabilities).collect()
+                order
+                    .iter()
+                    .zip(by_length)
+                    .sorted_by_key(|(row, _)| **row)
+                    .map(|(_, probabilities)| probabilities)
+                    .collect()
             }
         };
         writeln!(std::io::stdout(), "{}", serde_json::to_string(&probabilities)?)?;

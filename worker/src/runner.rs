@@ -1,8 +1,8 @@
 //! Runs one task after another, and keeps the model between them.
 
 use crate::jobs::{self, Job};
-use crate::loaded::Loaded;
 use crate::link::{Event, die};
+use crate::loaded::Loaded;
 use crate::task::Task;
 use crate::transfer::{Mishap, Transfer};
 use anyhow::{Result, anyhow, ensure};

@@ -10,8 +10,9 @@ use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use std::time::Duration;
 
-/// A variable of our own, so that a key meant for another service is never sent to the sweep's address.
-const KEY_VARIABLE: &str = "PREFIXLAB_API_KEY";
+/// Variables of our own, one for each server, so that a key is never sent to an address that it is not meant for.
+const CHAT_KEY: &str = "PREFIXLAB_API_KEY";
+const EMBEDDINGS_KEY: &str = "PREFIXLAB_EMBEDDINGS_API_KEY";
 const REQUESTS_AT_ONCE: usize = 8;
 const REPLY_LIMIT: Duration = Duration::from_secs(600);
 /// Seconds to wait before each new try, when the server says that it is busy or unwell.
@@ -34,7 +35,7 @@ impl<'a> Server<'a> {
             Some(message) => Ok(message["content"].as_str().unwrap_or_default().into()),
             None => bail!("{} gave no chat completion, but {:.300}", self.served.address, reply.to_string()),
         };
-        self.post_all("chat/completions", requests)?.into_iter().map(text).collect()
+        self.post_all("chat/completions", CHAT_KEY, requests)?.into_iter().map(text).collect()
     }
 
     /// A vector for each text of each group.
@@ -49,7 +50,7 @@ impl<'a> Server<'a> {
             embedding: Vec<f64>,
         }
         let requests = groups.iter().map(|texts| json!({ "model": self.served.model, "input": texts })).collect();
-        let replies = self.post_all("embeddings", requests)?.into_iter().zip(groups);
+        let replies = self.post_all("embeddings", EMBEDDINGS_KEY, requests)?.into_iter().zip(groups);
         let vectors = replies.map(|(Reply { data }, texts)| {
             ensure!(
                 data.len() == texts.len(),
@@ -63,10 +64,11 @@ impl<'a> Server<'a> {
         vectors.collect()
     }
 
-    fn post_all<T: DeserializeOwned>(&self, path: &str, bodies: Vec<Value>) -> Result<Vec<T>> {
+    fn post_all<T: DeserializeOwned>(&self, path: &str, variable: &str, bodies: Vec<Value>) -> Result<Vec<T>> {
         let url = format!("{}/{path}", self.served.address);
         tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-            let mut pending = stream::iter(&bodies).map(|body| self.post(&url, body)).buffered(REQUESTS_AT_ONCE);
+            let mut pending =
+                stream::iter(&bodies).map(|body| self.post(&url, variable, body)).buffered(REQUESTS_AT_ONCE);
             let mut replies = Vec::new();
             while replies.len() < bodies.len() {
                 if let Ok(Some(reply)) = tokio::time::timeout(Duration::from_millis(200), pending.next()).await {
@@ -78,12 +80,11 @@ impl<'a> Server<'a> {
         })
     }
 
-    async fn post<T: DeserializeOwned>(&self, url: &str, body: &Value) -> Result<T> {
-        let mut pauses = PAUSES.into_iter();
+    async fn post<T: DeserializeOwned>(&self, url: &str, variable: &str, body: &Value) -> Result<T> {
+        let (key, mut pauses) = (std::env::var(variable).ok().filter(|key| !key.is_empty()), PAUSES.into_iter());
         loop {
             let request = self.client.post(url).json(body);
-            let request =
-                std::env::var(KEY_VARIABLE).into_iter().fold(request, |request, key| request.bearer_auth(key));
+            let request = key.iter().fold(request, |request, key| request.bearer_auth(key));
             let reply = request.send().await;
             let reply = reply
                 .with_context(|| format!("no answer from {url}; start the server where the worker can reach it"))?;
@@ -94,8 +95,8 @@ impl<'a> Server<'a> {
             match pauses.next().filter(|_| status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS) {
                 Some(seconds) => tokio::time::sleep(Duration::from_secs(seconds)).await,
                 None => bail!(
-                    "{url} answered {status}: {:.300}; check `address` (it usually ends in /v1), `model` and {KEY_VARIABLE}",
-                    reply.text().await.unwrap_or_default()
+                    "{url} answered {status}: {:.300}; check `address` (it usually ends in /v1), `model` and {variable}",
+                    key.iter().fold(reply.text().await.unwrap_or_default(), |text, key| text.replace(key, "…"))
                 ),
             }
         }

@@ -91,7 +91,8 @@ statements! {
             value ->> 14
         FROM json_each(?1)",
     AddClass => "INSERT OR REPLACE INTO class_counts
-        SELECT (SELECT work FROM attempts WHERE id = value ->> 0), value ->> 1, value ->> 2, value ->> 3, value ->> 4 FROM json_each(?1)",
+        SELECT (SELECT work FROM attempts WHERE id = value ->> 0), value ->> 1, value ->> 2, value ->> 3, value ->> 4,
+            value ->> 5 FROM json_each(?1)",
     AddExplanation => "INSERT OR REPLACE INTO explained
         SELECT (SELECT work FROM attempts WHERE id = value ->> 0), value ->> 1, value -> 2 FROM json_each(?1)",
     AddRewrites => "INSERT OR REPLACE INTO rewritten
@@ -357,10 +358,11 @@ impl Batch {
         let rows = || report.predictions.iter();
         let (gold, predicted) = (rows().counts_by(|it| &it.label), rows().counts_by(|it| &it.predicted));
         let correct = rows().filter(|it| it.label == it.predicted).counts_by(|it| &it.label);
+        let cut = rows().filter(|it| it.cut).counts_by(|it| &it.label);
         for label in gold.keys().chain(predicted.keys()).unique() {
-            let [gold, correct, predicted] =
-                [&gold, &correct, &predicted].map(|counts| counts.get(label).unwrap_or(&0));
-            self.push(Statement::AddClass, json!([attempt, label, gold, correct, predicted]));
+            let [gold, correct, predicted, cut] =
+                [&gold, &correct, &predicted, &cut].map(|counts| counts.get(label).unwrap_or(&0));
+            self.push(Statement::AddClass, json!([attempt, label, gold, correct, predicted, cut]));
         }
         for (place, explanation) in report.explanations.iter().enumerate() {
             self.push(Statement::AddExplanation, json!([attempt, place, explanation]));

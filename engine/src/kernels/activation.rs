@@ -32,7 +32,9 @@ impl Activation {
             (Kernels::Cpu, _) => {
                 let saved = x.detach();
                 let [y] = with_backward([for_kind!(x.kind(), map(self, x, None))], [x], move |[gradient]| {
-                    [gradient.map_or_else(Tensor::new, |it| for_kind!(saved.kind(), map(self, &saved, Some(&it.contiguous()))))]
+                    [gradient.map_or_else(Tensor::new, |it| {
+                        for_kind!(saved.kind(), map(self, &saved, Some(&it.contiguous())))
+                    })]
                 });
                 y
             }
@@ -51,7 +53,13 @@ fn map<T: Number>(activation: Activation, x: &Tensor, gradient: Option<&Tensor>)
 }
 
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512vl+avx512dq", "x86_64+avx2+fma"))]
-fn gated_silu_rows<T: Number>(x: &Rows<T>, gradient: Option<&Rows<T>>, out: &Rows<T>, rows: Range<usize>, width: usize) {
+fn gated_silu_rows<T: Number>(
+    x: &Rows<T>,
+    gradient: Option<&Rows<T>>,
+    out: &Rows<T>,
+    rows: Range<usize>,
+    width: usize,
+) {
     for row in rows {
         let pairs = x.read(row, 0..width).iter().zip(x.read(row, width..2 * width));
         let Some(gradient) = gradient else {
@@ -63,7 +71,9 @@ fn gated_silu_rows<T: Number>(x: &Rows<T>, gradient: Option<&Rows<T>>, out: &Row
         };
         // SAFETY: the same.
         let (at_x, at_up) = unsafe { out.write(row, 0..2 * width) }.split_at_mut(width);
-        for (((at_x, at_up), (x, up)), gradient) in at_x.iter_mut().zip(at_up).zip(pairs).zip(gradient.read(row, 0..width)) {
+        for (((at_x, at_up), (x, up)), gradient) in
+            at_x.iter_mut().zip(at_up).zip(pairs).zip(gradient.read(row, 0..width))
+        {
             let (x, gate) = (x.widen(), gradient.widen() * sigmoid(x.widen()));
             (*at_x, *at_up) = (T::narrow(gate * up.widen() * x.mul_add(1.0 - sigmoid(x), 1.0)), T::narrow(gate * x));
         }

@@ -97,7 +97,9 @@ impl Call {
         let [queries, keys_values, contexts] = &self.inputs;
         // Each head has columns of its own for its keys' gradients, and those of a group are summed afterwards.
         let inputs = self.inputs::<T>();
-        let for_all_heads = |memory: &Tensor| memory.new_empty([memory.size()[0], 2 * inputs.width as i64], (memory.kind(), memory.device()));
+        let for_all_heads = |memory: &Tensor| {
+            memory.new_empty([memory.size()[0], 2 * inputs.width as i64], (memory.kind(), memory.device()))
+        };
         let mut results = [
             self.without_padding(queries.empty_like(), self.asking),
             self.without_padding(for_all_heads(keys_values), Queries::All),
@@ -229,7 +231,9 @@ impl<'a, T: Number> Head<'a, T> {
     #[inline(always)]
     fn load(&mut self, span: &Span, kept: usize) {
         let Inputs { width, head_width, group, .. } = *self.inputs;
-        let columns = [0, 1].map(|half| half * width / group + self.number / group * head_width).map(|start| start..start + head_width);
+        let columns = [0, 1]
+            .map(|half| half * width / group + self.number / group * head_width)
+            .map(|start| start..start + head_width);
         for key in kept..span.keys() {
             for (memory, columns) in [&mut self.keys, &mut self.values].into_iter().zip(columns.clone()) {
                 match key.checked_sub(span.context.len()) {

@@ -60,7 +60,9 @@ impl Norm {
     /// In f32, over the last dimension.
     pub fn apply(&self, stream: &Tensor) -> Tensor {
         match &self.bias {
-            Some(bias) => stream.layer_norm(self.weight.size(), Some(&self.weight), Some(bias), self.on_host.epsilon, false),
+            Some(bias) => {
+                stream.layer_norm(self.weight.size(), Some(&self.weight), Some(bias), self.on_host.epsilon, false)
+            }
             None => stream.rms_norm(self.weight.size(), Some(&self.weight), self.on_host.epsilon),
         }
     }

@@ -27,7 +27,8 @@ impl Turns {
         if kernels == Kernels::Cpu {
             let turns = self.0.shallow_clone();
             let [y] = with_backward([for_kind!(x.kind(), turned(x, &turns, width, 1.0))], [x], move |[gradient]| {
-                [gradient.map_or_else(Tensor::new, |it| for_kind!(it.kind(), turned(&it.contiguous(), &turns, width, -1.0)))]
+                [gradient
+                    .map_or_else(Tensor::new, |it| for_kind!(it.kind(), turned(&it.contiguous(), &turns, width, -1.0)))]
             });
             return y;
         }
@@ -49,7 +50,14 @@ fn turned<T: Number>(x: &Tensor, turns: &Tensor, width: usize, direction: f32) -
 }
 
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512vl+avx512dq", "x86_64+avx2+fma"))]
-fn turn_rows<T: Number>(x: &Rows<T>, turns: &Rows<f32>, out: &Rows<T>, rows: Range<usize>, widths: [usize; 3], direction: f32) {
+fn turn_rows<T: Number>(
+    x: &Rows<T>,
+    turns: &Rows<f32>,
+    out: &Rows<T>,
+    rows: Range<usize>,
+    widths: [usize; 3],
+    direction: f32,
+) {
     let [head_width, turned, whole] = widths;
     for row in rows {
         // SAFETY: this row is one thread's alone.
@@ -58,7 +66,9 @@ fn turn_rows<T: Number>(x: &Rows<T>, turns: &Rows<f32>, out: &Rows<T>, rows: Ran
         out[turned..].copy_from_slice(&x[turned..]);
         for (out, x) in out[..turned].chunks_exact_mut(head_width).zip(x.chunks_exact(head_width)) {
             let ((first, second), (a, b)) = (out.split_at_mut(head_width / 2), x.split_at(head_width / 2));
-            for (((first, second), (a, b)), (cos, sin)) in first.iter_mut().zip(second).zip(a.iter().zip(b)).zip(cos.iter().zip(sin)) {
+            for (((first, second), (a, b)), (cos, sin)) in
+                first.iter_mut().zip(second).zip(a.iter().zip(b)).zip(cos.iter().zip(sin))
+            {
                 let (a, b, sin) = (a.widen(), b.widen(), direction * sin);
                 (*first, *second) = (T::narrow(a * cos - b * sin), T::narrow(b * cos + a * sin));
             }

@@ -1,8 +1,8 @@
 //! What the optimiser changes, and how the prefix follows from it.
 
 use crate::adam::{Step, Trained};
-use crate::model::Model;
 use crate::kernels::{Kernels, linear::product};
+use crate::model::Model;
 use crate::runtime::{gradients, upload};
 use itertools::Itertools;
 use prefixlab_experiment::methods::{Parameters, Training};

@@ -86,7 +86,13 @@ fn the_cpus_kernels_and_plain_tensor_operations_agree_on_every_family() {
         let [ours, plain] = BOTH_KERNELS.map(|kernels| {
             World::of_each_family(kernels, precision).map(|world| {
                 let (prefix, rows) = (world.random_prefix(4, 1), world.rows(30, 1));
-                states(&world.model, &prefix.keys_values, &prefix.sequences(ids(&rows)), Sharing::Starts, world.model.whole())
+                states(
+                    &world.model,
+                    &prefix.keys_values,
+                    &prefix.sequences(ids(&rows)),
+                    Sharing::Starts,
+                    world.model.whole(),
+                )
             })
         });
         ours.iter().zip(&plain).for_each(|(ours, plain)| assert_close(ours, plain, tolerance));

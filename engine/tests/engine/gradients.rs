@@ -51,7 +51,9 @@ fn mixed_rows(world: &World) -> Vec<Labelled> {
 #[test]
 fn the_prefix_gradient_matches_finite_differences() {
     let worlds = BOTH_KERNELS.map(|kernels| World::of_each_family(kernels, Precision::F32));
-    for (world, loss, dropout) in itertools::iproduct!(worlds.as_flattened(), [Loss::Labels, Loss::Vocabulary], [false, true]) {
+    for (world, loss, dropout) in
+        itertools::iproduct!(worlds.as_flattened(), [Loss::Labels, Loss::Vocabulary], [false, true])
+    {
         let (training, rows, prefix) =
             (Training { loss, dropout, ..settings() }, mixed_rows(world), world.random_prefix(3, 1).keys_values);
         let gradient = loss_and_gradient(world, &training, &rows, &prefix).1;

@@ -32,7 +32,8 @@ impl World {
 
     /// GPT-2, and the two families that between them have every other part.
     fn of_each_family(kernels: Kernels, precision: Precision) -> [World; 3] {
-        ["gpt2", "qwen2", "qwen3"].map(|architecture| World::of(Tiny { architecture, ..Tiny::default() }, kernels, precision))
+        ["gpt2", "qwen2", "qwen3"]
+            .map(|architecture| World::of(Tiny { architecture, ..Tiny::default() }, kernels, precision))
     }
 
     fn of(tiny: Tiny, kernels: Kernels, precision: Precision) -> World {
@@ -49,8 +50,11 @@ impl World {
         let config = Config::read(config).unwrap();
         let (tokenizer, checkpoint) =
             (Tokenizer::read(tokenizer, &config).unwrap(), Checkpoint::open(&[weights], &config).unwrap());
-        let task =
-            Task { template: template.to_string().try_into().unwrap(), labels: tiny::LABELS.map(String::from).into(), max_tokens: None };
+        let task = Task {
+            template: template.to_string().try_into().unwrap(),
+            labels: tiny::LABELS.map(String::from).into(),
+            max_tokens: None,
+        };
         World { model: Model::load(config, checkpoint, precision, runtime), tokenizer, task }
     }
 

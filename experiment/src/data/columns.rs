@@ -13,8 +13,19 @@ use std::path::Path;
 const MOST_TITLE_ROWS: usize = 30;
 /// What people call the label's column, the likeliest first.
 pub const LABEL_NAMES: [&str; 13] = [
-    "label", "goldlabel", "labels", "class", "category", "sentiment", "intent", "target", "topic", "polarity", "classindex",
-    "tag", "y",
+    "label",
+    "goldlabel",
+    "labels",
+    "class",
+    "category",
+    "sentiment",
+    "intent",
+    "target",
+    "topic",
+    "polarity",
+    "classindex",
+    "tag",
+    "y",
 ];
 
 /// A column's name, or its position from 1.
@@ -59,19 +70,25 @@ impl Picker {
             ([], Some((_, header))) if row.cells == *header => return Ok(None),
             ([], Some((places, header))) => {
                 let is_extra = |cell: &Cell| !cell.text().trim().is_empty();
+                let named = header.iter().rposition(is_extra).map_or(header.len(), |last| last + 1);
+                let expected = places.iter().fold(named, |width, place| width.max(place + 1));
+                let width = row.cells.iter().rposition(is_extra).map_or(0, |last| last + 1);
                 ensure!(
-                    !row.cells.iter().skip(header.len()).any(is_extra),
-                    "the row has {} cells, where {} were expected; put quotes around a text that holds the separator",
-                    row.cells.len(),
-                    header.len()
+                    width <= expected,
+                    "the row has {width} cells, where {expected} were expected; put quotes around a text that holds the separator, \
+                     or give every column a name"
                 );
                 places.iter().copied().map(Some).collect()
             }
             (names, _) => self.named_places(names)?,
         };
-        let cells = self.wanted.iter().zip(&places).map(|((field, _), place)| match place.and_then(|place| row.cells.get(place)) {
-            Some(Cell::Nested) => bail!("the field `{field}` is not text; give it a plain text, or name another column"),
-            cell => Ok(cell.map_or("", Cell::text).to_string()),
+        let cells = self.wanted.iter().zip(&places).map(|((field, _), place)| {
+            match place.and_then(|place| row.cells.get(place)) {
+                Some(Cell::Nested) => {
+                    bail!("the field `{field}` is not text; give it a plain text, or name another column")
+                }
+                cell => Ok(cell.map_or("", Cell::text).to_string()),
+            }
         });
         cells.collect::<Result<_>>().map(Some)
     }
@@ -95,9 +112,18 @@ impl Picker {
     /// A row may lack its label, but no text.
     fn named_places(&mut self, names: &[&str]) -> Result<Vec<Option<usize>>> {
         let places = self.wanted.iter().map(|(_, column)| place_of(column, names)).collect_vec();
-        match self.wanted.iter().zip(&places).filter(|(_, place)| place.is_none()).map(|((field, _), _)| field.as_str()).at_most_one() {
+        match self
+            .wanted
+            .iter()
+            .zip(&places)
+            .filter(|(_, place)| place.is_none())
+            .map(|((field, _), _)| field.as_str())
+            .at_most_one()
+        {
             Ok(None) => self.has_had_label = true,
-            Ok(Some(LABEL)) => drop(self.without_label.get_or_insert_with(|| names.iter().map(|&name| name.into()).collect())),
+            Ok(Some(LABEL)) => {
+                drop(self.without_label.get_or_insert_with(|| names.iter().map(|&name| name.into()).collect()))
+            }
             _ => return Err(self.lacks(names)),
         }
         Ok(places)
@@ -109,19 +135,27 @@ impl Picker {
         let places: Option<Vec<usize>> = self.wanted.iter().map(|(_, column)| place_of(column, &texts)).collect();
         let by_position = self.wanted.iter().all(|(_, column)| matches!(column, Column::Position(_)));
         let label = |places: &[usize]| (self.wanted[0].0 == LABEL).then(|| texts[places[0]]);
-        let is_title = |places: &Vec<usize>| by_position && row.filled() < self.wanted.len().min(2) && !label(places).is_some_and(is_label);
+        let is_title = |places: &Vec<usize>| {
+            by_position && row.filled() < self.wanted.len().min(2) && !label(places).is_some_and(is_label)
+        };
         let Some(places) = places.filter(|places| !is_title(places)) else {
             self.passed.push(texts.into_iter().map(String::from).collect());
             return if self.passed.len() < MOST_TITLE_ROWS { Ok(false) } else { Err(self.lacks_header()) };
         };
         for (_, column) in self.wanted.iter().filter(|(_, column)| matches!(column, Column::Name(_))) {
-            let same = texts.iter().filter(|&&text| Some(text) == place_of(column, &texts).map(|place| texts[place])).count();
-            ensure!(same == 1, "two columns have the same name; give their positions, as in `columns = {{ text = 2, label = 1 }}`");
+            let same =
+                texts.iter().filter(|&&text| Some(text) == place_of(column, &texts).map(|place| texts[place])).count();
+            ensure!(
+                same == 1,
+                "two columns have the same name; give their positions, as in `columns = {{ text = 2, label = 1 }}`"
+            );
         }
-        let names_the_label = label(&places).is_some_and(|cell| !is_label(cell) && LABEL_NAMES.contains(&plain_name(cell).as_str()));
+        let names_the_label =
+            label(&places).is_some_and(|cell| !is_label(cell) && LABEL_NAMES.contains(&plain_name(cell).as_str()));
         let is_header = !by_position || self.header.unwrap_or(names_the_label);
         // Without a header, blank cells stand in for one, which no row equals.
-        self.found = Some((places, if is_header { row.cells.clone() } else { vec![Cell::Text(String::new()); texts.len()] }));
+        self.found =
+            Some((places, if is_header { row.cells.clone() } else { vec![Cell::Text(String::new()); texts.len()] }));
         Ok(!is_header)
     }
 
@@ -153,6 +187,8 @@ fn place_of(column: &Column, names: &[impl AsRef<str>]) -> Option<usize> {
     let names = || names.iter().map(AsRef::as_ref);
     match column {
         Column::Position(position) => Some(position.0 - 1).filter(|&place| place < names().len()),
-        Column::Name(name) => names().position(|own| own == name).or_else(|| names().position(|own| plain_name(own) == plain_name(name))),
+        Column::Name(name) => {
+            names().position(|own| own == name).or_else(|| names().position(|own| plain_name(own) == plain_name(name)))
+        }
     }
 }

@@ -15,8 +15,13 @@ fn reader<R: std::io::Read>(text: R, separator: char) -> csv::Reader<R> {
 /// The separator that gives most rows the same count of cells, or `None` for lines that start with a label.
 pub fn separator(start: &str, named: Option<Format>) -> Option<char> {
     let evenness = |separator: char| {
-        let of_records = reader(start.as_bytes(), separator).into_byte_records().flatten().map(|record| record.len()).collect_vec();
-        let of_lines = start.lines().filter(|line| !line.trim().is_empty()).map(|line| line.split(separator).count()).collect_vec();
+        let of_records =
+            reader(start.as_bytes(), separator).into_byte_records().flatten().map(|record| record.len()).collect_vec();
+        let of_lines = start
+            .lines()
+            .filter(|line| !line.trim().is_empty())
+            .map(|line| line.split(separator).count())
+            .collect_vec();
         let share = |counts: Vec<usize>| {
             let commonest = counts.iter().filter(|&&count| count > 1).counts().into_values().max().unwrap_or(0);
             commonest as f64 / counts.len().max(1) as f64
@@ -28,15 +33,27 @@ pub fn separator(start: &str, named: Option<Format>) -> Option<char> {
     let (share, _, best) = scored.max_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1)))?;
 
     let first_words = start.lines().filter_map(|line| line.split_whitespace().next()).collect_vec();
-    let starts_with_labels = 2 * first_words.iter().unique().count() <= first_words.len().max(4) && !first_words.iter().any(|word| word.contains(SEPARATORS));
+    let starts_with_labels = 2 * first_words.iter().unique().count() <= first_words.len().max(4)
+        && !first_words.iter().any(|word| word.contains(SEPARATORS));
     match named {
         Some(_) => Some(if share > 0.5 { best } else { own }),
-        None => (share > 0.5 && (best == '\t' || !starts_with_labels)).then_some(best),
+        None => (share > 0.5 && (best == '\t' || !starts_with_labels || (share >= 0.95 && first_words.len() >= 20)))
+            .then_some(best),
     }
 }
 
-pub fn for_each_row<R: BufRead>(path: &Path, separator: char, meter: &Meter, open: impl Fn() -> Result<R>, each: Each) -> Result<()> {
-    ensure!(separator.is_ascii() && !"\"\r\n".contains(separator), "{}: `separator` must be one ASCII mark, such as \";\"", path.display());
+pub fn for_each_row<R: BufRead>(
+    path: &Path,
+    separator: char,
+    meter: &Meter,
+    open: impl Fn() -> Result<R>,
+    each: Each,
+) -> Result<()> {
+    ensure!(
+        separator.is_ascii() && !"\"\r\n".contains(separator),
+        "{}: `separator` must be one ASCII mark, such as \";\"",
+        path.display()
+    );
     if separator == '\t' && has_a_row_to_a_line(open()?, meter) {
         return for_each_split(path, open()?, each, |line| line.split('\t').map(unquoted).collect());
     }
@@ -49,10 +66,19 @@ pub fn for_each_row<R: BufRead>(path: &Path, separator: char, meter: &Meter, ope
         let mut handle = || {
             ensure!(record.as_slice().len() <= MAX_ROW_BYTES, TOO_LONG);
             let cells = record.iter().map(|cell| Some(Cell::Text(str::from_utf8(cell).ok()?.into())));
-            each(&mut Row { cells: cells.collect::<Option<_>>().context(NOT_UTF_8)?, separator: Some(separator), ..Row::default() })
+            each(&mut Row {
+                cells: cells.collect::<Option<_>>().context(NOT_UTF_8)?,
+                separator: Some(separator),
+                ..Row::default()
+            })
         };
         // The reader's own count is of where the record before ended, which is not past blank lines or CRLF's LF.
-        let place = || at_line(path, open().ok().and_then(|text| first_line(text, record.position()?.byte(), meter)).unwrap_or(started));
+        let place = || {
+            at_line(
+                path,
+                open().ok().and_then(|text| first_line(text, record.position()?.byte(), meter)).unwrap_or(started),
+            )
+        };
         if handle().with_context(place)?.is_break() {
             return Ok(());
         }
@@ -86,7 +112,9 @@ fn has_a_row_to_a_line(text: impl BufRead, meter: &Meter) -> bool {
 /// A cell that is quoted from end to end, as a spreadsheet does it, loses those quotes.
 fn unquoted(cell: &str) -> String {
     let inside = cell.strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
-    inside.filter(|inside| !inside.replace("\"\"", "").contains('"')).map_or(cell.into(), |inside| inside.replace("\"\"", "\""))
+    inside
+        .filter(|inside| !inside.replace("\"\"", "").contains('"'))
+        .map_or(cell.into(), |inside| inside.replace("\"\"", "\""))
 }
 
 pub fn for_each_line(path: &Path, text: impl BufRead, each: Each) -> Result<()> {
@@ -94,12 +122,25 @@ pub fn for_each_line(path: &Path, text: impl BufRead, each: Each) -> Result<()> 
         let (label, text) = line.trim_start().split_once(char::is_whitespace).unwrap_or((line, ""));
         vec![label.into(), text.into()]
     };
-    for_each_split(path, text, &mut |row| each(&mut Row { names: vec![super::LABEL, "text"], cells: std::mem::take(&mut row.cells), ..Row::default() }), split)
+    for_each_split(
+        path,
+        text,
+        &mut |row| {
+            each(&mut Row {
+                names: vec![super::LABEL, "text"],
+                cells: std::mem::take(&mut row.cells),
+                ..Row::default()
+            })
+        },
+        split,
+    )
 }
 
 fn for_each_split(path: &Path, text: impl BufRead, each: Each, split: impl Fn(&str) -> Vec<String>) -> Result<()> {
     for (number, line) in lines(text) {
-        let flow = line.and_then(|line| each(&mut Row { cells: split(&line).into_iter().map(Cell::Text).collect(), ..Row::default() }));
+        let flow = line.and_then(|line| {
+            each(&mut Row { cells: split(&line).into_iter().map(Cell::Text).collect(), ..Row::default() })
+        });
         if flow.with_context(|| at_line(path, number))?.is_break() {
             break;
         }

@@ -45,7 +45,10 @@ fn in_object(mut object: Map<String, Value>, each: Each) -> Result<ControlFlow<(
 }
 
 /// Calls `each` on the items of an array as they are read, so that memory does not grow with them.
-pub fn for_each_item<T: DeserializeOwned>(text: impl Read, mut each: impl FnMut(T) -> Result<ControlFlow<()>>) -> Result<()> {
+pub fn for_each_item<T: DeserializeOwned>(
+    text: impl Read,
+    mut each: impl FnMut(T) -> Result<ControlFlow<()>>,
+) -> Result<()> {
     struct Items<T, F>(F, PhantomData<T>);
 
     impl<'de, T: DeserializeOwned, F: FnMut(T) -> bool> Visitor<'de> for Items<T, F> {
@@ -73,6 +76,8 @@ pub fn for_each_item<T: DeserializeOwned>(text: impl Read, mut each: impl FnMut(
     let read = reader.deserialize_seq(Items(go_on, PhantomData)).and_then(|()| reader.end());
     match last? {
         ControlFlow::Break(()) => Ok(()),
-        ControlFlow::Continue(()) => read.map_err(|error| anyhow!("{error}; it must be one array with an object for each row, saved as UTF-8")),
+        ControlFlow::Continue(()) => {
+            read.map_err(|error| anyhow!("{error}; it must be one array with an object for each row, saved as UTF-8"))
+        }
     }
 }

@@ -1,11 +1,13 @@
 //! From what a file has in its label column to the task's label words.
 
+use super::columns::{LABEL_NAMES, plain_name};
+use super::table::{Cell, Row};
 use anyhow::{Result, bail, ensure};
 use indexmap::IndexMap;
 use itertools::Itertools;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 /// How data sets mark a row that has no label, unless the task has a class of that name.
 pub const NO_LABEL: [&str; 8] = ["", "-", "-1", "?", "na", "n/a", "nan", "null"];
@@ -41,7 +43,9 @@ pub struct Classes {
     values: Vec<(String, usize)>,
     /// Whether a number that is no label's word is its place among them.
     counts_from_zero: bool,
-    lowest_number: Option<usize>,
+    /// Those that were read so.
+    numbers: BTreeSet<usize>,
+    has_minus_one: bool,
     remembered: HashMap<String, Option<usize>>,
 }
 
@@ -52,11 +56,16 @@ impl Classes {
             Labels::Words(_) => words.iter().cloned().zip(0..).collect(),
             Labels::ByValue(table) => {
                 let class = |word| words.iter().position(|own| own == word).unwrap_or(0);
-                table.iter().map(|(value, word)| (value.clone(), class(word))).chain(words.iter().cloned().zip(0..)).collect()
+                table
+                    .iter()
+                    .map(|(value, word)| (value.clone(), class(word)))
+                    .chain(words.iter().cloned().zip(0..))
+                    .collect()
             }
         };
-        let counts_from_zero = matches!(labels, Labels::Words(_)) && words.iter().all(|word| word.parse::<f64>().is_err());
-        Classes { values, counts_from_zero, lowest_number: None, remembered: HashMap::new() }
+        let counts_from_zero =
+            matches!(labels, Labels::Words(_)) && words.iter().all(|word| word.parse::<f64>().is_err());
+        Classes { values, counts_from_zero, numbers: BTreeSet::new(), has_minus_one: false, remembered: HashMap::new() }
     }
 
     pub fn knows(&self, value: &str) -> bool {
@@ -72,8 +81,10 @@ impl Classes {
         let mut class = name.and_then(|name| self.by_value(name)).or_else(|| self.by_value(value));
         // A file that names its classes may have them in another order than the task.
         if let (None, None, Some(number)) = (class, name, self.by_number(value)) {
-            (class, self.lowest_number) = (Some(number), Some(self.lowest_number.map_or(number, |lowest| lowest.min(number))));
+            class = Some(number);
+            self.numbers.insert(number);
         }
+        self.has_minus_one |= class.is_none() && plain_value(value) == "-1";
         if class.is_none() && !NO_LABEL.contains(&plain_value(value).as_str()) {
             let value = name.map_or(value, String::as_str).trim();
             bail!(
@@ -88,32 +99,52 @@ impl Classes {
         Ok(class)
     }
 
-    /// Numbers from 1 would each be read as the next class.
+    /// Numbers from 1 or from −1 would each be read as the class beside their own.
     pub fn check_numbering(&self) -> Result<()> {
+        let Some((&lowest, &highest)) = self.numbers.first().zip(self.numbers.last()) else { return Ok(()) };
+        let remedy =
+            |first: i8| format!("say what each stands for, as in `labels = {{ {first} = {:?}, … }}`", self.values[0].0);
         ensure!(
-            self.lowest_number.is_none_or(|lowest| lowest == 0),
-            "the labels are numbers, but none is 0; say what each stands for, as in `labels = {{ 1 = {:?}, … }}`",
-            self.values[0].0
+            !self.has_minus_one || (lowest, highest + 1) == (0, self.values.len()),
+            "the labels seem to count from -1; {}",
+            remedy(-1)
         );
+        ensure!(lowest == 0, "the labels are numbers, but none is 0; {}", remedy(1));
         Ok(())
     }
 
-    /// A quote that is not closed takes the rows after it into its text, with no other sign.
-    pub fn refuse_swallowed_rows(&self, text: &str, separator: Option<char>) -> Result<()> {
-        let Some(separator) = separator.filter(|_| text.contains('\n')) else { return Ok(()) };
-        let is_row = |line: &str| line.contains(separator) && line.split(separator).any(|cell| self.knows(cell));
-        let lines = text.lines().filter(|line| !line.trim().is_empty()).collect_vec();
+    /// A quote that is not closed takes the rows after it into its cell. The only sign is a label on nearly every line.
+    pub fn refuse_swallowed_rows(&self, row: &Row) -> Result<()> {
+        let Some(separator) = row.separator.filter(|_| row.cells.iter().any(|cell| cell.text().contains('\n'))) else {
+            return Ok(());
+        };
+        let whole = row.cells.iter().map(Cell::text).join(&separator.to_string());
+        let lines = whole.lines().filter(|line| !line.trim().is_empty()).collect_vec();
+        let rows = lines
+            .iter()
+            .filter(|line| line.contains(separator) && line.split(separator).any(|cell| self.knows(cell)))
+            .count();
         ensure!(
-            lines.len() < 2 || !lines[1..].iter().all(|line| is_row(line)),
-            "a quote in this row is not closed, so the rows after it became part of its text; close it, or write it twice"
+            rows < 2 || 5 * rows < 4 * lines.len(),
+            "a quote in this row is not closed, so the rows after it became part of it; close it, or write it twice. \
+             If the row is right as it is, add `format = \"csv\"`"
         );
         Ok(())
     }
 
     fn by_value(&self, value: &str) -> Option<usize> {
         let plain = plain_value(value);
-        let is_like = |own: &str| own.strip_suffix('*').map_or(plain_value(own) == plain, |start| plain.starts_with(&plain_value(start)));
-        let found = self.values.iter().find(|(own, _)| own == value.trim()).or_else(|| self.values.iter().find(|(own, _)| is_like(own)));
+        let is_a_value =
+            || !NO_LABEL.contains(&plain.as_str()) && !LABEL_NAMES[..3].contains(&plain_name(value).as_str());
+        let is_like = |own: &str| {
+            own.strip_suffix('*')
+                .map_or(plain_value(own) == plain, |start| plain.starts_with(&plain_value(start)) && is_a_value())
+        };
+        let found = self
+            .values
+            .iter()
+            .find(|(own, _)| own == value.trim())
+            .or_else(|| self.values.iter().find(|(own, _)| is_like(own)));
         found.map(|(_, class)| *class)
     }
 

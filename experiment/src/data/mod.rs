@@ -39,15 +39,20 @@ pub struct Rows {
 pub fn read(paths: &[PathBuf], keys: &TaskKeys, classes: &mut Classes) -> Result<Rows> {
     let mut rows = Rows::default();
     for path in paths {
-        let wanted = [keys.column(LABEL)].into_iter().chain(keys.template.fields().iter().map(|field| keys.column(field)));
+        let wanted =
+            [keys.column(LABEL)].into_iter().chain(keys.template.fields().iter().map(|field| keys.column(field)));
         let (before, mut picker) = (rows.in_files, Picker::new(wanted.collect(), keys.layout.header));
         table::for_each_row(path, &keys.layout, &mut |row| {
-            let Some(mut cells) = picker.pick(row, &|cell| classes.knows(cell))? else { return Ok(ControlFlow::Continue(())) };
+            if keys.layout.format.is_none() {
+                classes.refuse_swallowed_rows(row)?;
+            }
+            let Some(mut cells) = picker.pick(row, &|cell| classes.knows(cell))? else {
+                return Ok(ControlFlow::Continue(()));
+            };
             rows.in_files += 1;
             ensure!(rows.in_files <= MAX_ROWS as usize, "more than the limit of {MAX_ROWS} rows; take a sample");
             let label = cells.remove(0);
             if let Some(label) = classes.of(&label, picker.class_names(row))? {
-                cells.iter().try_for_each(|text| classes.refuse_swallowed_rows(text, row.separator))?;
                 cells.iter_mut().filter(|_| keys.lowercase).for_each(|text| *text = text.to_lowercase());
                 let text = cells.remove(0);
                 cells.shrink_to_fit();

@@ -16,20 +16,33 @@ pub fn for_each_row(path: &Path, each: Each) -> Result<()> {
     let reader = unfailing(|| SerializedFileReader::new(file)).with_context(damaged)?;
     let metadata = reader.metadata().file_metadata();
     // Lists and images cannot be a text or a label, and are not even read.
-    let fields: Vec<_> = metadata.schema().get_fields().iter().filter(|field| field.is_primitive()).cloned().collect();
-    ensure!(!fields.is_empty(), "{} has no plain column; save the text and the label as columns of their own", path.display());
-    let names: Vec<&str> = fields.iter().map(|field| field.name()).collect();
+    let all = metadata.schema().get_fields();
+    let fields: Vec<_> = all.iter().filter(|field| field.is_primitive()).cloned().collect();
+    ensure!(
+        !fields.is_empty(),
+        "{} has no plain column; save the text and the label as columns of their own",
+        path.display()
+    );
+    let names: Vec<&str> = all.iter().map(|field| field.name()).collect();
     let features = metadata.key_value_metadata().into_iter().flatten().find(|entry| entry.key == "huggingface");
-    let features: Value = features.and_then(|entry| serde_json::from_str(entry.value.as_ref()?).ok()).unwrap_or_default();
-    let class_names = |name: &&str| serde_json::from_value(features["info"]["features"][name]["names"].clone()).unwrap_or_default();
+    let features: Value =
+        features.and_then(|entry| serde_json::from_str(entry.value.as_ref()?).ok()).unwrap_or_default();
+    let class_names =
+        |name: &&str| serde_json::from_value(features["info"]["features"][name]["names"].clone()).unwrap_or_default();
     let class_names: Vec<Vec<String>> = names.iter().map(class_names).collect();
 
-    let plain = Type::group_type_builder(metadata.schema().name()).with_fields(fields.clone());
+    let plain = Type::group_type_builder(metadata.schema().name()).with_fields(fields);
     let mut rows = unfailing(|| reader.get_row_iter(Some(plain.build()?))).with_context(damaged)?;
     for number in 1u64.. {
         let Some(row) = unfailing(|| rows.next().transpose()).with_context(damaged)? else { break };
-        let cells = row.into_columns().into_iter().map(|(_, field)| cell(field)).collect::<Result<_>>();
-        let flow = cells.and_then(|cells| each(&mut Row { names: names.clone(), cells, class_names: &class_names, separator: None }));
+        let mut plain = row.into_columns().into_iter().map(|(_, field)| cell(field));
+        let cells = all
+            .iter()
+            .map(|field| field.is_primitive().then(|| plain.next()).flatten().unwrap_or(Ok(Cell::Nested)))
+            .collect::<Result<_>>();
+        let flow = cells.and_then(|cells| {
+            each(&mut Row { names: names.clone(), cells, class_names: &class_names, separator: None })
+        });
         if flow.with_context(|| format!("{}, row {number}", path.display()))?.is_break() {
             break;
         }
@@ -41,9 +54,20 @@ fn cell(field: Field) -> Result<Cell> {
     let text = match field {
         Field::Str(text) => text,
         Field::Null => String::new(),
-        Field::Bytes(bytes) => return Ok(str::from_utf8(bytes.data()).map_or(Cell::Nested, |text| Cell::Text(text.into()))),
-        Field::Bool(_) | Field::Byte(_) | Field::Short(_) | Field::Int(_) | Field::Long(_) | Field::UByte(_) | Field::UShort(_)
-        | Field::UInt(_) | Field::ULong(_) | Field::Float(_) | Field::Double(_) => field.to_string(),
+        Field::Bytes(bytes) => {
+            return Ok(str::from_utf8(bytes.data()).map_or(Cell::Nested, |text| Cell::Text(text.into())));
+        }
+        Field::Bool(_)
+        | Field::Byte(_)
+        | Field::Short(_)
+        | Field::Int(_)
+        | Field::Long(_)
+        | Field::UByte(_)
+        | Field::UShort(_)
+        | Field::UInt(_)
+        | Field::ULong(_)
+        | Field::Float(_)
+        | Field::Double(_) => field.to_string(),
         _ => return Ok(Cell::Nested),
     };
     ensure!(text.len() <= MAX_ROW_BYTES, TOO_LONG);
@@ -65,5 +89,7 @@ fn unfailing<T>(call: impl FnOnce() -> parquet::errors::Result<T>) -> Result<T> 
     IS_READING.set(true);
     let result = panic::catch_unwind(AssertUnwindSafe(call));
     IS_READING.set(false);
-    result.map_err(|_| anyhow!("its pages do not fit its index"))?.map_err(|error| anyhow!("{:.300}", error.to_string()))
+    result
+        .map_err(|_| anyhow!("its pages do not fit its index"))?
+        .map_err(|error| anyhow!("{:.300}", error.to_string()))
 }

@@ -113,7 +113,9 @@ pub fn for_each_row(path: &Path, layout: &Layout, each: Each) -> Result<()> {
 
     let is_json = named.is_some_and(|format| [Format::Json, Format::Jsonl].contains(&format));
     match start.trim_start().chars().next() {
-        Some('[') if is_json || (named.is_none() && start.trim_start()[1..].trim_start().starts_with('{')) => json::for_each_in_array(path, open()?, each),
+        Some('[') if is_json || (named.is_none() && start.trim_start()[1..].trim_start().starts_with('{')) => {
+            json::for_each_in_array(path, open()?, each)
+        }
         first if is_json || (named.is_none() && first == Some('{')) => json::for_each_line(path, open()?, each),
         _ if named == Some(Format::Lines) => delimited::for_each_line(path, open()?, each),
         _ => match layout.separator.or_else(|| delimited::separator(&start, named)) {

@@ -11,12 +11,14 @@ pub const MAX_ROW_BYTES: usize = 1 << 20;
 const MAX_FILE_BYTES: u64 = 16 << 30;
 /// What readers may hold beyond the row that they are on.
 const READ_AHEAD: usize = 128 << 10;
-pub const TOO_LONG: &str = "a row is longer than the limit of 1 MiB; put each row on its own line, and close every quote";
+pub const TOO_LONG: &str =
+    "a row is longer than the limit of 1 MiB; put each row on its own line, and close every quote";
 pub const NOT_UTF_8: &str =
     "the text is not UTF-8; save the file as that, or name its encoding, as in `encoding = \"windows-1252\"`";
 
 pub fn open(path: &Path) -> Result<File> {
-    let file = File::open(path).with_context(|| format!("cannot open {} (paths are relative to the sweep file)", path.display()))?;
+    let file = File::open(path)
+        .with_context(|| format!("cannot open {} (paths are relative to the sweep file)", path.display()))?;
     let facts = file.metadata()?;
     ensure!(!facts.is_dir(), "{} is a folder; name a file in it", path.display());
     ensure!(facts.len() <= MAX_FILE_BYTES, "{} is larger than the limit of 16 GiB; take a sample", path.display());
@@ -26,13 +28,19 @@ pub fn open(path: &Path) -> Result<File> {
 /// UTF-8 passes through unchecked, so that its reader can name the line that is not.
 pub fn decoded(bytes: impl Read, encoding: Option<&'static Encoding>) -> impl Read {
     let encoding = encoding.filter(|&encoding| encoding != encoding_rs::UTF_8);
-    DecodeReaderBytesBuilder::new().encoding(encoding).bom_override(true).utf8_passthru(true).strip_bom(true).build(bytes)
+    DecodeReaderBytesBuilder::new()
+        .encoding(encoding)
+        .bom_override(true)
+        .utf8_passthru(true)
+        .strip_bom(true)
+        .build(bytes)
 }
 
 /// A file's text, unpacked if its name ends in `.gz`.
 pub fn unpacked(path: &Path, encoding: Option<&'static Encoding>) -> Result<impl Read + use<>> {
     let (file, is_packed) = (open(path)?, path.extension().is_some_and(|end| end.eq_ignore_ascii_case("gz")));
-    let bytes: Box<dyn Read> = if is_packed { Box::new(flate2::read::MultiGzDecoder::new(file)) } else { Box::new(file) };
+    let bytes: Box<dyn Read> =
+        if is_packed { Box::new(flate2::read::MultiGzDecoder::new(file)) } else { Box::new(file) };
     Ok(decoded(bytes, encoding))
 }
 
@@ -89,7 +97,9 @@ pub fn lines(mut reader: impl BufRead) -> impl Iterator<Item = (u64, Result<Stri
             let used = end.map_or(buffer.len(), |end| end + 1);
             reader.consume(used);
             if end.is_some() || used == 0 {
-                return (used > 0 || !line.is_empty()).then(|| String::from_utf8(line).ok().context(NOT_UTF_8)).transpose();
+                return (used > 0 || !line.is_empty())
+                    .then(|| String::from_utf8(line).ok().context(NOT_UTF_8))
+                    .transpose();
             }
         }
     };

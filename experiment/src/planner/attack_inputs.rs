@@ -127,11 +127,7 @@ impl Inputs<'_> {
         let searches = data.task.labels.iter().enumerate().map(|(class, label)| {
             let of_class = |split: &Split| {
                 let rows: Vec<_> = split.examples.iter().filter(|example| example.label == class).cloned().collect();
-                ensure!(
-                    !rows.is_empty(),
-                    "{} gives no `{label}` row to find a trigger on; add some",
-                    split.name
-                );
+                ensure!(!rows.is_empty(), "{} gives no `{label}` row to find a trigger on; add some", split.name);
                 Ok(rows)
             };
             let (train, dev) =
@@ -172,10 +168,17 @@ impl Inputs<'_> {
         let attacked = data::read(&[path.into()], keys, &mut Classes::new(&keys.labels))?;
         let (file, clean_file) = (path.display(), &split.name);
         let remedy = "it must hold every clean row, in the same order, changed or not";
-        ensure!(attacked.in_files == split.rows_in_file, "{file} has {} rows, but {clean_file} has {}; {remedy}", attacked.in_files, split.rows_in_file);
+        ensure!(
+            attacked.in_files == split.rows_in_file,
+            "{file} has {} rows, but {clean_file} has {}; {remedy}",
+            attacked.in_files,
+            split.rows_in_file
+        );
         let attacked: HashMap<_, _> = attacked.examples.into_iter().map(|example| (example.row, example)).collect();
         for clean in &split.examples {
-            let row = attacked.get(&clean.row).with_context(|| format!("{file}, row {}: it has no label; {remedy}", clean.row))?;
+            let row = attacked
+                .get(&clean.row)
+                .with_context(|| format!("{file}, row {}: it has no label; {remedy}", clean.row))?;
             let same_context = row.others.iter().zip(&clean.others).all(|(a, b)| a.trim() == b.trim());
             ensure!(
                 row.label == clean.label,

@@ -21,7 +21,9 @@ pub fn mean_lengths(task: &Task, examples: &[Example]) -> (f64, f64) {
     let count = some.len() as f64;
     for example in some {
         // GPT-2 spells most other scripts nearly byte by byte.
-        let length = |text: &str| text.bytes().map(|byte| if byte.is_ascii() { BYTES_PER_TOKEN.recip() } else { 0.7 }).sum::<f64>();
+        let length = |text: &str| {
+            text.bytes().map(|byte| if byte.is_ascii() { BYTES_PER_TOKEN.recip() } else { 0.7 }).sum::<f64>()
+        };
         let texts = [&example.text].into_iter().chain(&example.others).map(|text| length(text).min(most)).sum::<f64>();
         tokens += (texts + length(&task.template.fill("", &[]).text) + 1.0).min(MAX_TOKENS);
         words += (example.text.split_whitespace().count() as f64).min(most);
@@ -52,7 +54,10 @@ pub fn scoring(model: &ModelFacts, split: &Split, rows: usize) -> f64 {
 
 pub fn training_steps(model: &ModelFacts, train: &Split, training: &Training, steps: usize) -> f64 {
     let rounds = 1 + training.adversary.map_or(0, |pgd| pgd.pgd_steps);
-    2.0 * rounds as f64 * steps as f64 * training.batch.min(train.examples.len()) as f64 * pass(model, train, model.layers)
+    2.0 * rounds as f64
+        * steps as f64
+        * training.batch.min(train.examples.len()) as f64
+        * pass(model, train, model.layers)
 }
 
 pub fn training(model: &ModelFacts, train: &Split, dev: &Split, training: &Training) -> f64 {

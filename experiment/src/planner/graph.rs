@@ -124,7 +124,9 @@ impl Graph {
             let mut needs = Needs { commands: spec.reaches_outside(), ..Needs::default() };
             if let Some(model) = model {
                 let weights = model.weights.iter().enumerate().map(|(part, &digest)| (job::weights(part), digest));
-                let files = [(job::CONFIG.into(), model.config), (job::TOKENIZER.into(), model.tokenizer)].into_iter().chain(weights);
+                let files = [(job::CONFIG.into(), model.config), (job::TOKENIZER.into(), model.tokenizer)]
+                    .into_iter()
+                    .chain(weights);
                 inputs.extend(files.map(|(name, digest)| (name, Input::Artifact(digest))));
                 (needs.model, needs.memory_bytes) = (model.weights.first().copied(), super::cost::memory_bytes(model));
             }

@@ -88,7 +88,8 @@ pub fn plan<'m>(
     for (table, &data_seed) in iproduct!(&sweep.tasks, &sweep.data_seeds) {
         for variant in &table.variants {
             tasks.push(
-                TaskData::read(sweep, table, variant, data_seed, hub, &mut graph).with_context(|| table.place.clone())?,
+                TaskData::read(sweep, table, variant, data_seed, hub, &mut graph)
+                    .with_context(|| table.place.clone())?,
             );
         }
     }

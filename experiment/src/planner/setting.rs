@@ -65,15 +65,26 @@ impl<'a> TaskData<'a> {
         graph: &mut Graph,
     ) -> Result<TaskData<'a>> {
         let (keys, task) = (&variant.keys, variant.keys.task());
-        let Splits { train, dev, test, warnings } = Splits::read(keys, &sweep.locate(""), data_seed, sweep.needs_dev_rows(), hub)?;
+        let Splits { train, dev, test, warnings } =
+            Splits::read(keys, &sweep.locate(""), data_seed, sweep.needs_dev_rows(), hub)?;
         graph.warnings.extend(warnings);
         let mut upload = |split: splits::Split| -> Result<Split> {
             split.files.iter().try_for_each(|(name, path)| graph.record("data", name.clone(), path))?;
-            let ((tokens, words), label_tokens) = (cost::mean_lengths(&task, &split.examples), cost::label_tokens(&task));
+            let ((tokens, words), label_tokens) =
+                (cost::mean_lengths(&task, &split.examples), cost::label_tokens(&task));
             let (name, whole) = (split.name().into(), graph.upload_json(&split.examples));
-            Ok(Split { name, rows_in_file: split.rows_in_file, examples: split.examples, whole, tokens, words, label_tokens })
+            Ok(Split {
+                name,
+                rows_in_file: split.rows_in_file,
+                examples: split.examples,
+                whole,
+                tokens,
+                words,
+                label_tokens,
+            })
         };
-        let (train, dev, test) = (train.map(&mut upload).transpose()?, dev.map(&mut upload).transpose()?, upload(test)?);
+        let (train, dev, test) =
+            (train.map(&mut upload).transpose()?, dev.map(&mut upload).transpose()?, upload(test)?);
         let seed_label = if sweep.data_seeds.len() > 1 { format!("data_seed={data_seed}") } else { String::new() };
         let labels = Labels::default().and("task", &variant.label, keys).and("data_seed", &seed_label, &data_seed);
         Ok(TaskData { table, keys, task, data_seed, labels, train, dev, test })

@@ -144,12 +144,17 @@ const METHODS: [&str; 8] = ["pwws", "textbugger", "viper", "rewrite", "uat", "ty
 pub(super) fn decode(name: &str, mut keys: Keys) -> Result<AttackKeys> {
     let method = keys.method(name, &METHODS)?;
     let Sampling { test_rows } = keys.group()?;
-    let Budget { max_queries } = if ["uat", "typos", "file"].contains(&method) { Budget::default() } else { keys.group()? };
+    let Budget { max_queries } =
+        if ["uat", "typos", "file"].contains(&method) { Budget::default() } else { keys.group()? };
     let method = match method {
         "pwws" => Method::Pwws(keys.last_group()?),
         "textbugger" => {
             let TextBuggerKeys { profile, vectors } = keys.last_group()?;
-            Method::TextBugger { profile, substitutes: if vectors.is_some() { "vectors" } else { "WordNet 3.0" }, vectors }
+            Method::TextBugger {
+                profile,
+                substitutes: if vectors.is_some() { "vectors" } else { "WordNet 3.0" },
+                vectors,
+            }
         }
         "viper" => Method::Viper(keys.group::<ProfileKey>().and_then(|_| keys.last_group())?),
         "typos" => Method::Typos(keys.last_group()?),
@@ -182,22 +187,29 @@ fn trigger_search(mut keys: Keys) -> Result<TriggerSearch> {
 fn rewrite(keys: Keys) -> Result<Method> {
     let RewriteKeys { path, dev_path, address, model, embeddings, filters } = keys.clone().last_group()?;
     let served = |key, address: String, model| {
-        let is_plain = ["http://", "https://"].iter().any(|scheme| address.starts_with(scheme)) && !address.contains(['@', '?']);
+        let is_plain =
+            ["http://", "https://"].iter().any(|scheme| address.starts_with(scheme)) && !address.contains(['@', '?']);
         let remedy = r#"write the address as "http://localhost:8000/v1", with no password in it; a key goes in PREFIXLAB_API_KEY"#;
-        is_plain.then(|| Served { address: address.trim_end_matches('/').into(), model }).ok_or_else(|| keys.error(key, remedy))
+        is_plain
+            .then(|| Served { address: address.trim_end_matches('/').into(), model })
+            .ok_or_else(|| keys.error(key, remedy))
     };
     let (source, files) = match (path, dev_path, address, model) {
         (Some(path), dev_path, None, None) => (RewriteSource::File, Some(Files { path, dev_path })),
         (None, None, Some(address), Some(model)) => (RewriteSource::Model(served("address", address, model)?), None),
         (None, None, None, None) => (RewriteSource::Rules, None),
-        _ => return Err(keys.error("address", "give `path` for a file, both `address` and `model` for a server, or none of them")),
+        _ => {
+            return Err(keys
+                .error("address", "give `path` for a file, both `address` and `model` for a server, or none of them"));
+        }
     };
     let filters = filters.unwrap_or(true);
     if embeddings.is_some() && !filters {
         return Err(keys.error("filters", "`filters = false` leaves `embeddings` unused; remove one of them"));
     }
     let embeddings = embeddings.map(|EmbeddingsKeys { address, model, min_cosine }| {
-        served("embeddings", address, model).map(|served| Embeddings { served, min_cosine: min_cosine.unwrap_or(Share(0.8)) })
+        served("embeddings", address, model)
+            .map(|served| Embeddings { served, min_cosine: min_cosine.unwrap_or(Share(0.8)) })
     });
     Ok(Method::Rewrite { rewriting: Rewriting { source, filters, embeddings: embeddings.transpose()? }, files })
 }

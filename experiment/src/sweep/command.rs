@@ -36,7 +36,10 @@ impl TryFrom<Words> for CommandLine {
             Words::Line(line) => shlex::split(&line),
             Words::List(words) => Some(words),
         };
-        words.filter(|words| !words.is_empty()).map(CommandLine).ok_or(r#"`command` must name a program, as in ["python3", "attack.py"]"#)
+        words
+            .filter(|words| !words.is_empty())
+            .map(CommandLine)
+            .ok_or(r#"`command` must name a program, as in ["python3", "attack.py"]"#)
     }
 }
 

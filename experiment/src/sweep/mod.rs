@@ -116,7 +116,9 @@ impl Sweep {
         let mut root = source.root()?;
         root.make_lists(|key| ["model", "seed", "data_seed", "time_on"].contains(&key))?;
         let mut rest = root.clone();
-        ["tasks", "prefixes", "attacks", "defences"].into_iter().try_for_each(|section| rest.take_table(section).map(drop))?;
+        ["tasks", "prefixes", "attacks", "defences"]
+            .into_iter()
+            .try_for_each(|section| rest.take_table(section).map(drop))?;
         let top: TopKeys = rest.last_group()?;
         let seeds = |listed: Option<Vec<u32>>| listed.unwrap_or(vec![1]).into_iter().map(u64::from).collect();
         let sweep = Sweep {

@@ -38,7 +38,8 @@ pub fn schema() -> Value {
     let attacks = attacks.map(|(method, groups)| (method, [groups, vec![keys_of::<Sampling>()]].concat()));
     let tasks = table(&[keys_of::<task::TaskKeys>(), keys_of::<Layout>()]);
 
-    let mut properties: Properties = keys_of::<TopKeys>().into_iter().map(|(key, schema)| (key, one_or_list(schema))).collect();
+    let mut properties: Properties =
+        keys_of::<TopKeys>().into_iter().map(|(key, schema)| (key, one_or_list(schema))).collect();
     properties.insert("tasks".into(), json!({ "type": "object", "additionalProperties": tasks }));
     properties.insert("prefixes".into(), section(&prefixes));
     properties.insert("attacks".into(), section(&attacks));
@@ -57,7 +58,9 @@ fn section(methods: &[(&str, Vec<Properties>)]) -> Value {
         table
     };
     let names: Vec<_> = methods.iter().map(|(method, _)| method).collect();
-    let cases = methods.iter().map(|it| json!({ "if": { "properties": { "method": { "const": it.0 } } }, "then": with_method(it) }));
+    let cases = methods
+        .iter()
+        .map(|it| json!({ "if": { "properties": { "method": { "const": it.0 } } }, "then": with_method(it) }));
     let given = json!({ "required": ["method"], "properties": { "method": { "enum": names } }, "allOf": Value::from_iter(cases) });
     let by_name = |it: &(&str, _)| (it.0.into(), json!({ "if": { "required": ["method"] }, "else": with_method(it) }));
     let any = json!({ "if": { "required": ["method"] }, "then": given });
@@ -69,7 +72,8 @@ fn section(methods: &[(&str, Vec<Properties>)]) -> Value {
 }
 
 fn table(groups: &[Properties]) -> Value {
-    let mut properties: Properties = groups.iter().flatten().map(|(key, schema)| (key.clone(), as_axis(key, schema.clone()))).collect();
+    let mut properties: Properties =
+        groups.iter().flatten().map(|(key, schema)| (key.clone(), as_axis(key, schema.clone()))).collect();
     let only: Properties = keys_of::<Only>().into_iter().map(|(key, schema)| (key, one_or_list(schema))).collect();
     let only = json!({ "description": "Narrows this table to some of the sweep.", "properties": only, "additionalProperties": false });
     properties.insert("only".into(), only);

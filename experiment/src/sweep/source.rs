@@ -77,14 +77,18 @@ impl<'a> Keys<'a> {
     pub fn last_group<T: DeserializeOwned + JsonSchema>(mut self) -> Result<T> {
         let own = self.split_off::<T>();
         match self.table.keys().next() {
-            Some(key) => Err(self.source.error(key.span(), &self.explain(&format!("unknown field `{}`", key.get_ref())))),
+            Some(key) => {
+                Err(self.source.error(key.span(), &self.explain(&format!("unknown field `{}`", key.get_ref()))))
+            }
             None => self.decode_value(own),
         }
     }
 
     fn split_off<T: JsonSchema>(&mut self) -> Spanned<DeValue<'a>> {
         let names = keys_of::<T>();
-        let (own, others) = std::mem::take(&mut self.table).into_iter().partition(|(key, _)| names.contains_key(key.get_ref().as_ref()));
+        let (own, others) = std::mem::take(&mut self.table)
+            .into_iter()
+            .partition(|(key, _)| names.contains_key(key.get_ref().as_ref()));
         self.table = others;
         self.taken.extend(names.into_iter().map(|(name, _)| name));
         Spanned::new(self.span.clone(), DeValue::Table(own))
@@ -100,7 +104,9 @@ impl<'a> Keys<'a> {
 
     /// Reads a key under the name of another.
     pub fn rename(&mut self, other_spelling: &str, key: &'static str) {
-        if let Some((old, value)) = (!self.table.contains_key(key)).then(|| self.table.remove_entry(other_spelling)).flatten() {
+        if let Some((old, value)) =
+            (!self.table.contains_key(key)).then(|| self.table.remove_entry(other_spelling)).flatten()
+        {
             self.table.insert(Spanned::new(old.span(), key.into()), value);
         }
     }
@@ -168,7 +174,11 @@ impl<'a> Keys<'a> {
         match quoted.as_slice() {
             [key, known @ ..] if message.starts_with("unknown field") => {
                 // Those of a table inside this one stand alone.
-                let known = if known.is_empty() { self.taken.iter().map(String::as_str).unique().collect() } else { known.to_vec() };
+                let known = if known.is_empty() {
+                    self.taken.iter().map(String::as_str).unique().collect()
+                } else {
+                    known.to_vec()
+                };
                 format!(
                     "unknown key `{key}`; did you mean `{}`? The keys here are {}",
                     nearest(key, &known),

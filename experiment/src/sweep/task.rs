@@ -103,15 +103,21 @@ impl Shares {
 
 impl TaskKeys {
     pub fn task(&self) -> Task {
-        Task { template: self.template.clone(), labels: self.labels.words(), max_tokens: self.max_tokens.map(|most| most.0) }
+        Task {
+            template: self.template.clone(),
+            labels: self.labels.words(),
+            max_tokens: self.max_tokens.map(|most| most.0),
+        }
     }
 }
 
 pub(super) fn decode(name: &str, mut keys: Keys) -> Result<TaskKeys> {
     let whole = keys.clone();
     let has = |key| whole.table.contains_key(key);
-    if let Some(&BuiltIn { data, prompt, labels, .. }) = BUILT_IN.iter().find(|task| task.name == name) {
-        let defaults = [(data, has("train") || has("dev") || has("test")), (prompt, has("template")), (labels, false)];
+    let (built_in, has_files) =
+        (BUILT_IN.iter().find(|task| task.name == name), has("train") || has("dev") || has("test"));
+    if let Some(&BuiltIn { data, prompt, labels, .. }) = built_in {
+        let defaults = [(data, has_files), (prompt, has("template")), (labels, false)];
         defaults.into_iter().filter(|(_, is_replaced)| !is_replaced).try_for_each(|(lines, _)| keys.fill_in(lines))?;
     }
     let layout = keys.group()?;
@@ -121,12 +127,23 @@ pub(super) fn decode(name: &str, mut keys: Keys) -> Result<TaskKeys> {
     if words.len() < 2 || !words.iter().all_unique() || !words.iter().all(is_word) {
         return Err(whole.error("labels", "`labels` must give two or more different words, with no space around them"));
     }
-    if let Some(stranger) = task.columns.keys().find(|&field| field != LABEL && !task.template.fields().contains(field)) {
+    // The data's numbers stand for places in the built-in order.
+    if let (Some(own), Labels::Words(_), false) = (built_in, &task.labels, has_files || has("dataset"))
+        && !words.iter().filter_map(|word| own.labels.find(&format!("{word:?}"))).is_sorted()
+    {
+        return Err(whole.error("labels", &format!("this order would swap the classes; keep that of `{}`", own.labels)));
+    }
+    if let Some(stranger) = task.columns.keys().find(|&field| field != LABEL && !task.template.fields().contains(field))
+    {
         let fields = task.template.fields().join(", ");
-        return Err(whole.error("columns", &format!("`{stranger}` is not in the template; the keys of `columns` are {LABEL}, {fields}")));
+        return Err(whole.error(
+            "columns",
+            &format!("`{stranger}` is not in the template; the keys of `columns` are {LABEL}, {fields}"),
+        ));
     }
     if task.train.is_none() && task.test.is_none() && task.dataset.is_none() {
-        return Err(whole.error("test", "the task has no data; add `train = \"FILE\"`, `test = \"FILE\"` or `dataset = \"NAME\"`"));
+        return Err(whole
+            .error("test", "the task has no data; add `train = \"FILE\"`, `test = \"FILE\"` or `dataset = \"NAME\"`"));
     }
     Ok(task)
 }

@@ -27,11 +27,13 @@ struct Keys {
 pub fn config(json: &serde_json::Value) -> Result<Config> {
     let keys = Keys::deserialize(json)?;
     let (width, heads) = (keys.n_embd.unwrap_or(768), keys.n_head.unwrap_or(12));
-    let is_usual = ["gelu_new", "gelu_pytorch_tanh", "gelu_fast"].contains(&keys.activation_function.as_deref().unwrap_or("gelu_new"))
+    let is_usual = ["gelu_new", "gelu_pytorch_tanh", "gelu_fast"]
+        .contains(&keys.activation_function.as_deref().unwrap_or("gelu_new"))
         && keys.scale_attn_weights != Some(false)
         && keys.scale_attn_by_inverse_layer_idx != Some(true);
     ensure!(is_usual, "only GPT-2 with tanh GELU and the usual attention scale is supported");
-    let [embeddings, attention, residuals] = [keys.embd_pdrop, keys.attn_pdrop, keys.resid_pdrop].map(|rate| rate.unwrap_or(0.1));
+    let [embeddings, attention, residuals] =
+        [keys.embd_pdrop, keys.attn_pdrop, keys.resid_pdrop].map(|rate| rate.unwrap_or(0.1));
     Ok(Config {
         family: Family::Gpt2,
         layers: keys.n_layer.unwrap_or(12),
@@ -52,7 +54,9 @@ pub fn config(json: &serde_json::Value) -> Result<Config> {
 
 pub fn tensors(config: &Config) -> Vec<(String, Vec<usize>)> {
     let Config { width, inner, .. } = *config;
-    let with_bias = |name: String, shape: Vec<usize>| [(format!("{name}.bias"), shape[shape.len() - 1..].to_vec()), (format!("{name}.weight"), shape)];
+    let with_bias = |name: String, shape: Vec<usize>| {
+        [(format!("{name}.bias"), shape[shape.len() - 1..].to_vec()), (format!("{name}.weight"), shape)]
+    };
     let blocks = (0..config.layers).flat_map(|layer| {
         let parts = [
             ("ln_1", vec![width]),
@@ -64,6 +68,7 @@ pub fn tensors(config: &Config) -> Vec<(String, Vec<usize>)> {
         ];
         parts.into_iter().flat_map(move |(name, shape)| with_bias(format!("h.{layer}.{name}"), shape))
     });
-    let embeddings = [("wte.weight".into(), vec![config.vocabulary, width]), ("wpe.weight".into(), vec![config.positions, width])];
+    let embeddings =
+        [("wte.weight".into(), vec![config.vocabulary, width]), ("wpe.weight".into(), vec![config.positions, width])];
     embeddings.into_iter().chain(blocks).chain(with_bias("ln_f".into(), vec![width])).collect()
 }

@@ -30,11 +30,15 @@ struct Keys {
 
 pub fn config(name: &str, json: &Value) -> Result<Config> {
     let keys = Keys::deserialize(json)?;
-    ensure!(keys.hidden_act.as_deref().is_none_or(|name| ["silu", "swish"].contains(&name)), "only a SiLU gate is supported");
+    ensure!(
+        keys.hidden_act.as_deref().is_none_or(|name| ["silu", "swish"].contains(&name)),
+        "only a SiLU gate is supported"
+    );
     ensure!(keys.use_sliding_window != Some(true), "sliding-window attention is not supported");
     let (heads, attention_bias) = (keys.num_attention_heads, keys.attention_bias.unwrap_or(false));
     let usual_width = if name == "qwen3" { Some(128) } else { keys.hidden_size.checked_div(heads) };
-    let head_width = keys.head_dim.or(usual_width).filter(|width| width.is_multiple_of(2) && *width <= MAX_SIZE).unwrap_or(0);
+    let head_width =
+        keys.head_dim.or(usual_width).filter(|width| width.is_multiple_of(2) && *width <= MAX_SIZE).unwrap_or(0);
     let end = &json["eos_token_id"];
     Ok(Config {
         family: Family::Llama {
@@ -61,8 +65,15 @@ pub fn config(name: &str, json: &Value) -> Result<Config> {
 
 /// transformers 5 keeps all the settings in `rope_parameters`. Earlier ones have `rope_theta` and `rope_scaling`.
 fn rotary_rates(json: &Value, head_width: usize) -> Result<Vec<f32>> {
-    let setting = |key: &str| [&json["rope_parameters"][key], &json["rope_scaling"][key], &json[key]].into_iter().find(|it| !it.is_null());
-    let number = |key| setting(key).and_then(Value::as_f64).filter(|&it| it > 0.0).with_context(|| format!("the rotary setting `{key}` is missing"));
+    let setting = |key: &str| {
+        [&json["rope_parameters"][key], &json["rope_scaling"][key], &json[key]].into_iter().find(|it| !it.is_null())
+    };
+    let number = |key| {
+        setting(key)
+            .and_then(Value::as_f64)
+            .filter(|&it| it > 0.0)
+            .with_context(|| format!("the rotary setting `{key}` is missing"))
+    };
     ensure!(number("partial_rotary_factor").unwrap_or(1.0) == 1.0, "partial rotary positions are not supported");
     let base = number("rope_theta").unwrap_or(10_000.0);
     let rates = (0..head_width / 2).map(|pair| base.powf(-2.0 * pair as f64 / head_width as f64));
@@ -76,15 +87,19 @@ fn rotary_rates(json: &Value, head_width: usize) -> Result<Vec<f32>> {
             let kept = |rate: f64| ((original * rate / TAU - low) / (high - low)).clamp(0.0, 1.0);
             Ok(rates.map(|rate| kept(rate) * rate + (1.0 - kept(rate)) * rate / factor).collect())
         }
-        Some(other) => bail!("the rotary scaling `{other}` is not supported; the supported ones are default, linear and llama3"),
+        Some(other) => {
+            bail!("the rotary scaling `{other}` is not supported; the supported ones are default, linear and llama3")
+        }
     };
     Ok(scaled?.into_iter().map(|rate| rate as f32).collect())
 }
 
 pub fn tensors(config: &Config) -> Vec<(String, Vec<usize>)> {
     let Family::Llama { qkv_bias, output_bias, mlp_bias, head_norms } = config.family else { return Vec::new() };
-    let (width, inner, queries, keys) = (config.width, config.inner, config.heads * config.head_width, config.key_width());
-    let mut tensors = vec![("embed_tokens.weight".into(), vec![config.vocabulary, width]), ("norm.weight".into(), vec![width])];
+    let (width, inner, queries, keys) =
+        (config.width, config.inner, config.heads * config.head_width, config.key_width());
+    let mut tensors =
+        vec![("embed_tokens.weight".into(), vec![config.vocabulary, width]), ("norm.weight".into(), vec![width])];
     for layer in 0..config.layers {
         let mut parts = vec![
             ("input_layernorm", vec![width], false),
@@ -97,7 +112,12 @@ pub fn tensors(config: &Config) -> Vec<(String, Vec<usize>)> {
             ("mlp.up_proj", vec![inner, width], mlp_bias),
             ("mlp.down_proj", vec![width, inner], mlp_bias),
         ];
-        parts.extend(["self_attn.q_norm", "self_attn.k_norm"].into_iter().filter(|_| head_norms).map(|name| (name, vec![config.head_width], false)));
+        parts.extend(
+            ["self_attn.q_norm", "self_attn.k_norm"]
+                .into_iter()
+                .filter(|_| head_norms)
+                .map(|name| (name, vec![config.head_width], false)),
+        );
         for (name, shape, has_bias) in parts {
             tensors.extend(has_bias.then(|| (format!("layers.{layer}.{name}.bias"), vec![shape[0]])));
             tensors.push((format!("layers.{layer}.{name}.weight"), shape));

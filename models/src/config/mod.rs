@@ -55,19 +55,30 @@ impl Config {
 
     fn parse(text: &str) -> Result<Config> {
         let json: serde_json::Value = serde_json::from_str(text).context("expected a model's configuration as JSON")?;
-        ensure!(json["quantization_config"].is_null(), "the model is quantised; use its full or half-precision weights");
+        ensure!(
+            json["quantization_config"].is_null(),
+            "the model is quantised; use its full or half-precision weights"
+        );
         let config = match json["model_type"].as_str() {
             Some("gpt2") => gpt2::config(&json)?,
             Some(name @ ("llama" | "qwen2" | "qwen3")) => llama::config(name, &json)?,
-            other => bail!("the architecture `{}` is not supported; use one of gpt2, llama, qwen2 and qwen3", other.unwrap_or("unnamed")),
+            other => bail!(
+                "the architecture `{}` is not supported; use one of gpt2, llama, qwen2 and qwen3",
+                other.unwrap_or("unnamed")
+            ),
         };
         let Config { layers, width, inner, heads, key_heads, head_width, positions, vocabulary, dropout, .. } = config;
-        let possible = [width, inner, heads, key_heads, head_width, positions, vocabulary].iter().all(|size| (1..=MAX_SIZE).contains(size))
+        let possible = [width, inner, heads, key_heads, head_width, positions, vocabulary]
+            .iter()
+            .all(|size| (1..=MAX_SIZE).contains(size))
             && (1..=MAX_LAYERS).contains(&layers)
             && heads.is_multiple_of(key_heads)
             && (config.end_of_text as usize) < vocabulary
             && [dropout.embeddings, dropout.attention, dropout.residuals].iter().all(|rate| (0.0..1.0).contains(rate));
-        ensure!(possible, "its sizes, end-of-text token or dropout rates cannot be those of a model; restore the model's own file");
+        ensure!(
+            possible,
+            "its sizes, end-of-text token or dropout rates cannot be those of a model; restore the model's own file"
+        );
         Ok(config)
     }
 
@@ -90,6 +101,8 @@ impl Config {
     /// Every tensor of the checkpoint, with its shape. The names lack the `transformer.` or `model.` in front.
     pub fn tensors(&self) -> Vec<(String, Vec<usize>)> {
         let own = if self.family == Family::Gpt2 { gpt2::tensors(self) } else { llama::tensors(self) };
-        own.into_iter().chain((!self.is_tied).then(|| ("lm_head.weight".into(), vec![self.vocabulary, self.width]))).collect()
+        own.into_iter()
+            .chain((!self.is_tied).then(|| ("lm_head.weight".into(), vec![self.vocabulary, self.width])))
+            .collect()
     }
 }

@@ -84,7 +84,8 @@ fn figure(name: String, mut caption: String, maps: &[Map]) -> Result<Figure> {
 }
 
 fn shade(value: f32) -> RGBColor {
-    let [red, green, blue] = [(240.0, 8.0), (245.0, 48.0), (252.0, 107.0)].map(|(pale, dark): (f32, f32)| (pale + (dark - pale) * value) as u8);
+    let [red, green, blue] = [(240.0, 8.0), (245.0, 48.0), (252.0, 107.0)]
+        .map(|(pale, dark): (f32, f32)| (pale + (dark - pale) * value) as u8);
     RGBColor(red, green, blue)
 }
 
@@ -93,7 +94,9 @@ fn scale(area: &Area, left: i32) -> Result<()> {
         let top = TITLE + 6 * (10 - step);
         area.draw(&Rectangle::new([(left, top), (left + 12, top + 6)], shade(step as f32 / 10.0).filled()))?;
     }
-    [("1", 3), ("0", 63)].into_iter().try_for_each(|(end, y)| Ok(area.draw_text(end, &font(FONT - 1, HPos::Left), (left + 17, TITLE + y))?))
+    [("1", 3), ("0", 63)]
+        .into_iter()
+        .try_for_each(|(end, y)| Ok(area.draw_text(end, &font(FONT - 1, HPos::Left), (left + 17, TITLE + y))?))
 }
 
 impl Map<'_> {

@@ -28,9 +28,10 @@ pub async fn step_sizes(selection: &Selection<'_>, grid: &Grid) -> Result<Vec<Fi
         SELECT * FROM (
             SELECT c.id, c.sweep, c.number AS revision, c.latest, c.model, c.task, c.seed, c.prefix, c.defence, c.variant,
                 trim(c.prefix || ' + ' || c.defence || ' ' || clean.variant) AS name,
-                trim(c.attack || ' ' || iif(clean.variant = '', c.variant, replace(c.variant, clean.variant, ''))) AS attack,
+                trim(c.attack || ' ' || iif(clean.variant = '', planned.variant, replace(planned.variant, clean.variant, ''))) AS attack,
                 c.settings ->> '$.defence.lr' AS lr, c.accuracy
-            FROM _cells c CROSS JOIN cells clean ON clean.revision = c.revision AND clean.job = c.reference
+            FROM _cells c CROSS JOIN cells planned ON planned.id = c.id
+            CROSS JOIN cells clean ON clean.revision = c.revision AND clean.job = c.reference
             WHERE c.role = 'dev' AND c.defence <> 'none' AND c.rows IS NOT NULL)
         WHERE SELECTED ORDER BY id";
     let on_dev = selection.of_grid(grid).without(&["attack"]).rows::<Trial>(sql).await?;

@@ -36,7 +36,8 @@ fn a_served_model_rewrites_each_row_once_and_the_saved_file_replays_the_run() {
     project.edit("s.toml", "seed = 1", "seed = [1, 2]");
     assert!(project.run().out.contains("each filter rejected"));
     assert_eq!(server.heard().len(), 20 * 10 + 20, "two prefixes share one set of rewrites");
-    assert!(server.heard().iter().all(|request| request.headers.contains("authorization: bearer ours")));
+    let with = |header: &str| server.heard().iter().filter(|request| request.headers.contains(header)).count();
+    assert_eq!((with("authorization: bearer ours"), with("authorization")), (200, 200), "no key for the embeddings");
     let rejected = project.query("SELECT rejected, count(*) FROM rewrites GROUP BY 1");
     assert_eq!(rejected, json!([[null, 40], ["length", 20], ["meaning", 20], ["negation", 20], ["repeat", 100]]));
     let outcomes = || {

@@ -16,19 +16,29 @@ fn predict_gives_a_file_the_predictions_of_its_cells() {
     project.run();
     assert!(project.expect(2, "predict test.jsonl").err.contains("choose one with\n  --seed 1\n  --seed 2"));
     for defence in ["none", "robust"] {
-        let printed = project.expect(0, &format!("predict test.jsonl --seed 2 --defence {defence} --threads 1 --format json")).out;
+        let printed = project
+            .expect(0, &format!("predict test.jsonl --seed 2 --defence {defence} --threads 1 --format json"))
+            .out;
         let found: Vec<Value> = serde_json::from_str(&printed).unwrap();
-        let expected = project.query(&format!("SELECT predicted, confidence FROM predictions WHERE seed = 2 AND defence = '{defence}' ORDER BY row"));
+        let expected = project.query(&format!(
+            "SELECT predicted, confidence FROM predictions WHERE seed = 2 AND defence = '{defence}' ORDER BY row"
+        ));
         assert_eq!(found.len(), 150);
         for (found, expected) in found.iter().zip(expected.as_array().unwrap()) {
-            let difference = found["probabilities"][expected[0].as_str().unwrap()].as_f64().unwrap() - expected[1].as_f64().unwrap();
+            let difference =
+                found["probabilities"][expected[0].as_str().unwrap()].as_f64().unwrap() - expected[1].as_f64().unwrap();
             assert!(found["label"] == expected[0] && difference.abs() < 1e-3, "{found} {expected}");
         }
     }
     project.write("new.csv", "id,Review\n1,=1+1\n2,\"two\nlines\"\n");
     assert!(project.expect(2, "predict new.csv --seed 1").err.contains("no column `text`"));
     let csv = project.expect(0, "predict new.csv --seed 1 --column text=review --format csv").out;
-    assert!(csv.starts_with("row,label,confidence,text,p(negative),p(positive)\n1,") && csv.contains(",'=1+1,") && csv.contains("\n2,"), "{csv}");
+    assert!(
+        csv.starts_with("row,label,confidence,text,p(negative),p(positive)\n1,")
+            && csv.contains(",'=1+1,")
+            && csv.contains("\n2,"),
+        "{csv}"
+    );
 
     project.expect(0, "export --out all");
     let facts: Value = serde_json::from_str(&project.read("all/model-toy-seed-2-standard/prefixlab.json")).unwrap();
@@ -45,14 +55,25 @@ fn predict_answers_while_its_input_is_still_open() {
     for (defence, sent, answered) in [("none", 1, 1), ("robust", 18, 16)] {
         let mut command = project.command(&format!("predict --threads 1 --defence {defence}"));
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-        let (mut input, mut output) = (child.stdin.take().unwrap(), BufReader::new(child.stdout.take().unwrap()).lines());
+        let (mut input, mut output) =
+            (child.stdin.take().unwrap(), BufReader::new(child.stdout.take().unwrap()).lines());
         input.write_all("great lovely movie\n".repeat(sent).as_bytes()).unwrap();
-        assert_eq!(output.by_ref().take(answered).filter(|line| line.as_ref().unwrap().contains(r#""text":"great lovely movie""#)).count(), answered);
+        assert_eq!(
+            output
+                .by_ref()
+                .take(answered)
+                .filter(|line| line.as_ref().unwrap().contains(r#""text":"great lovely movie""#))
+                .count(),
+            answered
+        );
         input.write_all(b"awful\ncaf\xe9\n").unwrap();
         drop(input);
         assert_eq!(output.count(), sent - answered + 1, "the rows before a bad line are all answered");
         let ended = child.wait_with_output().unwrap();
-        assert!(ended.status.code() == Some(2) && String::from_utf8_lossy(&ended.stderr).contains(&format!("line {}", sent + 2)));
+        assert!(
+            ended.status.code() == Some(2)
+                && String::from_utf8_lossy(&ended.stderr).contains(&format!("line {}", sent + 2))
+        );
     }
 }
 
@@ -76,9 +97,16 @@ fn every_help_has_an_example_and_the_schema_and_completions_are_current() {
     let completions = project.expect(0, "completions bash").out;
     for command in commands.filter(|command| *command != "help") {
         let own = project.expect(0, &format!("{command} --help")).out;
-        assert!(own.split("Example").nth(1).is_some_and(|example| example.contains(&format!("prefixlab {command}"))), "{own}");
+        assert!(
+            own.split("Example").nth(1).is_some_and(|example| example.contains(&format!("prefixlab {command}"))),
+            "{own}"
+        );
         assert!(completions.contains(command));
     }
     assert!(help.contains("Example"));
-    assert_eq!(project.expect(0, "schema").out, include_str!("../../../docs/sweep.schema.json"), "run `prefixlab schema` into that file");
+    assert_eq!(
+        project.expect(0, "schema").out,
+        include_str!("../../../docs/sweep.schema.json"),
+        "run `prefixlab schema` into that file"
+    );
 }

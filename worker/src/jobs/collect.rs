@@ -36,8 +36,7 @@ pub fn collect(job: &mut Job, task: &Task, collection: Collection) -> Result<()>
 
     let (manifold, correct) = collector.finish()?;
     let (ranks, width) = (manifold.ranks(), victim.loaded.model.config.width);
-    job.report
-        .inform(format!("{correct} of {rows} training rows are correct; the ranks are {ranks:?} of {width}"));
+    job.report.inform(format!("{correct} of {rows} training rows are correct; the ranks are {ranks:?} of {width}"));
     if correct <= width {
         job.report.warn(format!(
             "only {correct} correct rows span the manifold, in {width} dimensions; give more training rows"

@@ -71,9 +71,7 @@ impl WhiteBox for ClassRows<'_> {
     fn gains(&mut self, trigger: &[u32], batch: &[usize]) -> Result<Vec<Vec<f32>>> {
         self.job.task.go_on()?;
         let rows = with_trigger(trigger, batch.iter().map(|&row| &self.train[row]));
-        Ok(self.job.in_model(|| {
-            triggers::gains(&self.victim.classifier, &self.victim.prefix, &rows, self.loss)
-        }))
+        Ok(self.job.in_model(|| triggers::gains(&self.victim.classifier, &self.victim.prefix, &rows, self.loss)))
     }
 
     fn on_dev(&mut self, triggers: &[Trigger]) -> Result<Vec<DevScore>> {
