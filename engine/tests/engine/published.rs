@@ -30,14 +30,14 @@ fn ids_logits_and_tuning_losses_match_transformers() {
     };
     let expected: Value = serde_json::from_slice(&expected).unwrap();
     let local = LocalModel::open("openai-community/gpt2-medium", Path::new("")).unwrap();
-    let weights = local.facts().weights;
+    let weights = local.facts().weights[0];
 
     for (precision, tolerance) in [(Precision::F32, 2e-3), (Precision::Bf16, 0.1)] {
         let files = [0, 1, 2].map(|index| local.files[index].1.as_path());
         let world = World::load(files, "{text} is this review negative or positive ?", precision, Runtime::cpu());
-        let rows = prefixlab_experiment::data::read(&folder.join("data/sst2/test.jsonl"), &world.task).unwrap();
-        let inputs: Vec<_> =
-            rows[..16].iter().map(|row| world.encoder().encode(&row.text, &[], &[]).unwrap().ids).collect();
+        let rows = String::from_utf8(read("data/sst2/test.jsonl").unwrap()).unwrap();
+        let rows = rows.lines().take(16).map(|line| serde_json::from_str::<Value>(line).unwrap());
+        let inputs: Vec<_> = rows.map(|row| world.encoder().encode(row["text"].as_str().unwrap(), &[], &[]).unwrap().ids).collect();
         let first: Vec<u32> = inputs[0].iter().map(|&id| if id == MARKER { 50257 } else { id }).collect();
         assert_eq!(first, from_value::<Vec<u32>>(expected["token_ids_of_test_row_1"].clone()).unwrap());
 

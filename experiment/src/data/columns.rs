@@ -122,7 +122,7 @@ impl Picker {
         {
             Ok(None) => self.has_had_label = true,
             Ok(Some(LABEL)) => {
-                drop(self.without_label.get_or_insert_with(|| names.iter().map(|&name| name.into()).collect()))
+                self.without_label.get_or_insert_with(|| names.iter().map(|&name| name.into()).collect());
             }
             _ => return Err(self.lacks(names)),
         }
