@@ -1,6 +1,7 @@
-//! Text attacks. An attack is a search that asks a victim for scores, and knows no tensor.
+//! Text attacks, and the defences that work on text alone. An attack is a search that asks a victim for scores, and knows no tensor.
 
 pub mod command;
+pub mod defences;
 pub mod distance;
 pub mod driver;
 pub mod pool;
@@ -10,6 +11,7 @@ pub mod substitutes;
 pub mod textbugger;
 pub mod typos;
 pub mod uat;
+pub mod verify;
 pub mod viper;
 pub mod wordnet;
 pub mod words;

@@ -15,10 +15,17 @@ pub type Progress<'a> = &'a dyn Fn(f64) -> Result<()>;
 /// What is attacked: anything that gives class probabilities for texts, the same ones every time.
 pub trait Victim {
     fn probabilities(&mut self, queries: &[Query], progress: Progress) -> Result<Vec<Vec<f32>>>;
+
+    /// Whether the same text may get another answer in another row.
+    fn depends_on_row(&self) -> bool {
+        false
+    }
 }
 
 #[derive(Debug)]
 pub struct Query<'a> {
+    /// The row that asks. It is 0 for a victim to which that makes no difference.
+    pub row: u32,
     pub text: String,
     /// The row's fields that attacks leave alone.
     pub others: &'a [String],
@@ -26,7 +33,7 @@ pub struct Query<'a> {
 
 impl Query<'_> {
     fn digest(&self) -> Digest {
-        Digest::of(&json(&(&self.text, self.others)))
+        Digest::of(&json(&(self.row, &self.text, self.others)))
     }
 }
 
@@ -41,6 +48,7 @@ pub enum Outcome {
     FooledByFormat(String),
     Failed,
     NoCandidates,
+    Undecided,
 }
 
 struct Account {
@@ -54,6 +62,7 @@ pub struct Pool<'a> {
     pub rows: &'a [Scored],
     accounts: Vec<Account>,
     max_queries: Option<usize>,
+    depends_on_row: bool,
     waiting: Vec<(Digest, Query<'a>)>,
     pub waiting_bytes: usize,
     known: HashMap<Digest, Vec<f32>>,
@@ -61,14 +70,23 @@ pub struct Pool<'a> {
 }
 
 impl<'a> Pool<'a> {
-    pub fn new(rows: &'a [Scored], max_queries: Option<usize>) -> Pool<'a> {
+    pub fn new(rows: &'a [Scored], max_queries: Option<usize>, depends_on_row: bool) -> Pool<'a> {
         let account = |row: &Scored| Account {
             queries: 1,
             was_refused: false,
             outcome: (!row.is_correct()).then_some(Outcome::Failed),
         };
         let (accounts, known) = (rows.iter().map(account).collect(), HashMap::new());
-        Pool { rows, accounts, max_queries, waiting: Vec::new(), waiting_bytes: 0, known, reported_share: 0.0 }
+        Pool {
+            rows,
+            accounts,
+            max_queries,
+            depends_on_row,
+            waiting: Vec::new(),
+            waiting_bytes: 0,
+            known,
+            reported_share: 0.0,
+        }
     }
 
     /// The rows that are still being searched.
@@ -139,19 +157,29 @@ impl<'a> Pool<'a> {
                 Some(Outcome::Fooled { text, edits }) => (text, edits, Status::Success, None),
                 Some(Outcome::FooledByFormat(text)) => (text, Vec::new(), Status::Success, Some(Remark::FormatOnly)),
                 Some(Outcome::NoCandidates) => unchanged(Status::Failed, Some(Remark::NoCandidates)),
+                Some(Outcome::Undecided) => unchanged(Status::Failed, Some(Remark::Undecided)),
                 _ if clean.is_correct() => unchanged(Status::Failed, was_refused.then_some(Remark::OutOfQueries)),
                 _ => unchanged(Status::Skipped, None),
             };
             let seen = self.recall(index, &text).filter(|_| status == Status::Success);
             let probabilities = seen.unwrap_or(&clean.probabilities).into();
-            let attack = Attacked { text, trigger: Vec::new(), status, queries: queries as u32, edits, remark };
+            let attack = Attacked {
+                text,
+                trigger: Vec::new(),
+                position: Default::default(),
+                status,
+                queries: queries as u32,
+                edits,
+                remark,
+            };
             Scored { attack: Some(attack), probabilities, ..clean.clone() }
         });
         rows.collect()
     }
 
     fn query(&self, row: usize, text: String) -> Query<'a> {
-        Query { text, others: &self.rows[row].example.others }
+        let example = &self.rows[row].example;
+        Query { row: if self.depends_on_row { example.row } else { 0 }, text, others: &example.others }
     }
 
     /// It rises with every query, so that one long search does not look like a hang.

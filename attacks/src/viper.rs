@@ -56,7 +56,6 @@ pub fn table(kind: LookAlikes) -> Table {
             marked.sorted().map(|((letter, _), other)| (letter, other)).collect()
         }
         LookAlikes::Confusables => {
-            let skeleton = |letter: char| unicode_security::skeleton(&letter.to_string()).collect::<String>();
             let by_skeleton = letters.into_group_map_by(|&letter| skeleton(letter));
             let others = ('\u{80}'..='\u{ffff}').filter(|other| other.is_alphabetic());
             let alike =
@@ -69,8 +68,12 @@ pub fn table(kind: LookAlikes) -> Table {
     table
 }
 
+pub(crate) fn skeleton(letter: char) -> String {
+    unicode_security::skeleton(&letter.to_string()).collect()
+}
+
 /// For `LATIN SMALL LETTER A WITH DOT ABOVE`, the letter `a` and the two words that set it apart.
-fn by_name(other: char) -> Option<(char, usize)> {
+pub(crate) fn by_name(other: char) -> Option<(char, usize)> {
     let name = unicode_names2::name(other)?.to_string();
     let (case, rest) = name.strip_prefix("LATIN ")?.split_once(" LETTER ")?;
     let (letter, mark) = rest.split_once(" WITH ").filter(|(_, mark)| !mark.contains("LETTER"))?;

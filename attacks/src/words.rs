@@ -55,6 +55,11 @@ impl<'a> Draft<'a> {
         self.current.iter().map(Cow::as_ref).collect()
     }
 
+    /// Where a token stands in the original, in bytes.
+    pub fn span(&self, index: usize) -> Range<usize> {
+        self.spans[index].clone()
+    }
+
     pub fn text(&self) -> String {
         self.with(&[], "")
     }

@@ -35,7 +35,7 @@ pub enum Command {
     /// Print accuracies: a row for each prefix and defence, and a column for each attack
     #[command(after_help = "Examples:\n  prefixlab results --format latex\n  prefixlab results --compare robust none")]
     Results(ResultsOptions),
-    /// Print what each training cost, and what the robust prefix costs in its place
+    /// Print what each training cost, and what each defence costs
     #[command(after_help = "Example: prefixlab cost --target 0.85 --format markdown")]
     Cost(CostOptions),
     /// Write one HTML file with every table and figure, and each figure as SVG
@@ -286,6 +286,9 @@ pub struct ResultsOptions {
     /// Show a line for each cell and seed, as CSV and JSON do
     #[arg(long, group = "view")]
     pub long: bool,
+    /// Show what the controls of a robust prefix found
+    #[arg(long, group = "view")]
+    pub controls: bool,
     /// Show recall, precision and F1 for each class
     #[arg(long, group = "view")]
     pub per_class: bool,

@@ -30,7 +30,7 @@ const FILE_WINDOW: usize = 8192;
 pub async fn predict(place: &Place, options: PredictOptions) -> Result<()> {
     let selection = options.chosen(place).await?;
     let (sweep, crew) = (StoredSweep::read(&selection).await?, Crew::choose(&options.devices, false)?);
-    let Trained { cell, task, defence, inputs } = Trained::one(&selection, &sweep).await?;
+    let Trained { cell, task, guard, inputs } = Trained::one(&selection, &sweep).await?;
     let mut artifacts = PathBuf::new();
     for &digest in inputs.values() {
         artifacts = holding(place, digest, &crew.cache).await?.folder().into();
@@ -51,18 +51,15 @@ pub async fn predict(place: &Place, options: PredictOptions) -> Result<()> {
         columns: options.column,
         task_columns: serde_json::from_value(settings["columns"].clone()).unwrap_or_default(),
     };
-    let window =
-        defence.map(
-            |(tuning, _)| {
-                if source.file.is_some() { FILE_WINDOW.next_multiple_of(tuning.batch.0) } else { tuning.batch.0 }
-            },
-        );
+    let window = guard.tuning().map(|tuning| {
+        if source.file.is_some() { FILE_WINDOW.next_multiple_of(tuning.batch.0) } else { tuning.batch.0 }
+    });
     let printer =
         Printer { format: options.format, fields: source.fields.clone(), labels: task.labels.clone(), printed: 0 };
     let (device, threads) = (crew.devices[0].slot.to_string(), crew.threads);
     let request = Request {
         task,
-        defence,
+        guard,
         inputs,
         artifacts,
         precision: sweep.plan.precision.unwrap_or(precision),

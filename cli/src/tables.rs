@@ -8,7 +8,7 @@ use prefixlab_coordinator::reader::Place;
 use prefixlab_experiment::note;
 use prefixlab_report::format::{self, Format, harmless};
 use prefixlab_report::grid::{self, Grid, Metric};
-use prefixlab_report::{attacks, compare::compare, cost, selection::Selection, sheet::Sheet, warnings};
+use prefixlab_report::{attacks, compare::compare, controls, cost, selection::Selection, sheet::Sheet, warnings};
 use std::io::IsTerminal;
 
 pub async fn results(place: &Place, options: ResultsOptions) -> Result<()> {
@@ -27,9 +27,13 @@ pub async fn results(place: &Place, options: ResultsOptions) -> Result<()> {
     } else if options.examples {
         examples(&selection, options.limit as usize, format).await
     } else if options.attacks && for_programs {
-        print(view("all_attack_measures", selection.without(&["defence"])).await?, format)
+        print(view("all_attack_measures", selection).await?, format)
     } else if options.attacks {
         print(attacks::measures(&selection).await?, format)
+    } else if options.controls && for_programs {
+        print(view("all_controls", selection).await?, format)
+    } else if options.controls {
+        print_all([controls::sheet(&selection).await?], format, "No defence has `controls = true`.")
     } else if options.per_class && for_programs {
         print(view("all_classes", selection).await?, format)
     } else if options.per_class {
@@ -93,6 +97,7 @@ pub async fn summary(place: &Place, sweep: &str) -> Result<()> {
         attacks::measures(&selection).await?,
         attacks::triggers(&selection).await?,
         attacks::rejections(&selection).await?,
+        controls::sheet(&selection).await?,
         cost::training(&selection, None).await?,
         cost::defences(&selection).await?,
     ];

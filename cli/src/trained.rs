@@ -5,8 +5,9 @@ use crate::output::say;
 use crate::stored::{StoredSweep, holding};
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
+use prefixlab_experiment::guard::{Back, Guard};
 use prefixlab_experiment::job::{self, CONFIG, MANIFOLD, PREFIX, Spec};
-use prefixlab_experiment::methods::{Task, Tuning};
+use prefixlab_experiment::methods::Task;
 use prefixlab_experiment::plan::Named;
 use prefixlab_experiment::sweep::{CLEAN, UNDEFENDED};
 use prefixlab_models::{Config, PrefixFile, adapter, identity};
@@ -19,9 +20,8 @@ use std::path::Path;
 pub struct Trained {
     pub cell: Cell,
     pub task: Task,
-    /// With its step size.
-    pub defence: Option<(Tuning, f64)>,
-    /// The model's files, the prefix, and the defence's manifold.
+    pub guard: Guard,
+    /// The model's files, the prefix, and what the guard reads.
     pub inputs: Named,
 }
 
@@ -63,15 +63,18 @@ impl Trained {
     fn of(cell: Cell, sweep: &StoredSweep) -> Result<Trained> {
         let node =
             sweep.plan.nodes.iter().find(|node| node.job == cell.job).context("the plan lacks the cell's job")?;
-        let (task, tuning) = match serde_json::from_str(&node.spec)? {
-            Spec::Evaluate { task } => (task, None),
-            Spec::Defend { task, tuning, .. } => (task, Some(tuning)),
+        let (task, mut guard) = match serde_json::from_str(&node.spec)? {
+            Spec::Evaluate { task } => (task, Guard::default()),
+            Spec::Defend { task, guard, .. } => (task, guard),
             _ => bail!("{} classifies no rows", cell.job),
         };
         let mut inputs =
             sweep.inputs_of(node).context("the prefix's jobs have lost their outputs; run the sweep again")?;
-        inputs.retain(|name, _| job::is_of_model(name) || [PREFIX, MANIFOLD].contains(&name.as_str()));
-        Ok(Trained { defence: tuning.zip(cell.lr).filter(|(_, lr)| *lr > 0.0), cell, task, inputs })
+        inputs.retain(|name, _| name != job::ROWS && !name.starts_with(job::SCORED));
+        if let Back::Tuned { lr, .. } = &mut guard.back {
+            *lr = cell.lr;
+        }
+        Ok(Trained { cell, task, guard, inputs })
     }
 
     fn input(&self, name: &str) -> Result<prefixlab_experiment::digest::Digest> {
@@ -93,7 +96,7 @@ pub async fn export(selection: &Selection<'_>, folder: &Path) -> Result<()> {
             cell.task,
             cell.seed,
             cell.prefix,
-            cell.variant
+            format!("{} {}", cell.defence.replace(UNDEFENDED, ""), cell.variant)
         ));
         let own = match folder.join(&name) {
             _ if prefixes.len() == 1 => folder.into(),
@@ -114,17 +117,23 @@ pub async fn export(selection: &Selection<'_>, folder: &Path) -> Result<()> {
 
         let (mut defences, mut manifolds) = (Vec::new(), Vec::new());
         for defended in uses.iter().filter(|it| it.cell.defence != UNDEFENDED) {
-            let manifold = defended.input(MANIFOLD)?;
+            let mut settings = json!({ "name": defended.cell.defence, "front_ends": defended.guard.fronts });
+            if let Back::Crops(crops) = &defended.guard.back {
+                settings["crops"] = json!(crops);
+            }
+            let Some(&manifold) = defended.inputs.get(MANIFOLD) else {
+                defences.push(settings);
+                continue;
+            };
             manifolds.extend(Some(manifold).filter(|it| !manifolds.contains(it)));
             let file = match manifolds.iter().position(|it| *it == manifold) {
                 Some(place @ 1..) => format!("manifold-{}.safetensors", place + 1),
                 _ => "manifold.safetensors".into(),
             };
             write(&own, &file, std::fs::read(fetched(manifold).await?)?)?;
-            let (tuning, lr) = defended.defence.unzip();
-            defences.push(
-                json!({ "name": defended.cell.defence, "manifold": file, "lr": lr.unwrap_or(0.0), "tuning": tuning }),
-            );
+            (settings["manifold"], settings["lr"], settings["tuning"]) =
+                (file.into(), defended.cell.lr.into(), json!(defended.guard.tuning()));
+            defences.push(settings);
         }
         let facts = json!({
             "model": cell.model, "template": task.template, "labels": task.labels, "max_tokens": task.max_tokens,

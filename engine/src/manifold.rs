@@ -5,9 +5,9 @@ use crate::classifier::{Classifier, Labelled};
 use crate::model::{Model, Pass};
 use crate::pack::{Pack, Sharing};
 use crate::prefix::Prefix;
-use crate::runtime::{download, from_array, pick, to_array};
+use crate::runtime::{download, from_array, gaussian_like, pick, to_array};
 use anyhow::{Context, Result, ensure};
-use prefixlab_experiment::{digest::Digest, methods::Collection};
+use prefixlab_experiment::{digest::Digest, methods::Collection, random::stream};
 use prefixlab_models::tensor_file::{self, Arrays};
 use tch::{Device, Kind, Tensor};
 
@@ -111,6 +111,21 @@ fn principal_subspace(moments: &Moments, rows: f64, share: f64, device: Device) 
 impl Manifold {
     pub fn ranks(&self) -> Vec<usize> {
         self.0.iter().map(|subspace| subspace.basis.size()[1] as usize).collect()
+    }
+
+    /// A control: random subspaces of the same ranks.
+    pub fn randomised(self, seed: u64) -> Manifold {
+        let subspaces = self.0.into_iter().zip(0..).map(|(Subspace { basis, mean }, block)| {
+            let drawn = gaussian_like(&basis, &mut stream(seed, "random subspace", &[block]));
+            Subspace {
+                basis: Tensor::linalg_qr(&drawn.to_device(Device::Cpu), "reduced")
+                    .0
+                    .contiguous()
+                    .to_device(basis.device()),
+                mean,
+            }
+        });
+        Manifold(subspaces.collect())
     }
 
     /// Safetensors with `basis.j` and `mean.j` for each block `j`, from 1.

@@ -9,10 +9,11 @@ use crate::manifold::Manifold;
 use crate::model::Pass;
 use crate::pack::{Pack, Sequence, Sharing, in_given_order};
 use crate::prefix::Prefix;
-use crate::runtime::{gradient, upload};
+use crate::runtime::{gaussian_like, gradient, upload};
 use anyhow::{Context, Result};
 use itertools::Itertools;
 use prefixlab_experiment::methods::{Centre, Tuning};
+use prefixlab_experiment::random::stream;
 use tch::{Kind, Tensor};
 
 const ADAM_EPSILON: f64 = 1e-8;
@@ -31,6 +32,8 @@ pub struct RobustPrefix<'a> {
     off_manifold: Vec<Linear>,
     /// For each block, the mean training activation, if that is what batches are centred on.
     training_means: Option<Vec<Tensor>>,
+    /// A control: with a seed, ψ gives way to noise of its size in each layer.
+    pub noise_seed: Option<u64>,
 }
 
 /// What tuning made of some batches.
@@ -60,12 +63,21 @@ impl<'a> RobustPrefix<'a> {
         let means = manifold.0.iter().map(|block| block.mean.as_ref().map(Tensor::shallow_clone));
         let means = (tuning.centre == Centre::Training)
             .then(|| means.collect::<Option<_>>().context("the manifold has no means"));
-        Ok(RobustPrefix { classifier, prefix, tuning, lr, pass, off_manifold, training_means: means.transpose()? })
+        Ok(RobustPrefix {
+            classifier,
+            prefix,
+            tuning,
+            lr,
+            pass,
+            off_manifold,
+            training_means: means.transpose()?,
+            noise_seed: None,
+        })
     }
 
     /// The class probabilities of every row, batch after batch. Batches that fit one pack tune side by side, each with
-    /// a ψ of its own.
-    pub fn classify(&self, batches: &[Batch], progress: Progress) -> Result<Vec<Vec<f32>>> {
+    /// a ψ of its own. With `slots`, only the row in that slot of each batch is classified.
+    pub fn classify(&self, batches: &[Batch], slots: Option<&[usize]>, progress: Progress) -> Result<Vec<Vec<f32>>> {
         let (mut all, mut done) = (Vec::new(), 0);
         while done < batches.len() {
             let mut tokens = 0;
@@ -76,8 +88,13 @@ impl<'a> RobustPrefix<'a> {
             let group = &batches[done..][..fitting.count().max(1)];
             let within = |share: f64| progress((done as f64 + share * group.len() as f64) / batches.len() as f64);
             let tuned = self.tune(group, &|share| within(share / 2.0))?;
-            let logits =
-                self.classifier.logits(&tuned.contexts, &self.sequences(group), &|share| within(0.5 + share / 2.0))?;
+            let in_slots = slots
+                .map(|slots| group.iter().zip(&slots[done..]).map(|(batch, &slot)| vec![batch[slot]]).collect_vec());
+            let logits = self.classifier.logits(
+                &tuned.contexts,
+                &self.sequences(in_slots.as_deref().unwrap_or(group)),
+                &|share| within(0.5 + share / 2.0),
+            )?;
             all.extend(probabilities(&logits)?);
             done += group.len();
         }
@@ -109,7 +126,8 @@ impl<'a> RobustPrefix<'a> {
             losses.push(loss.detach());
             progress(number as f64 / self.tuning.steps.0 as f64)?;
         }
-        tuned_layers += psi.value.detach();
+        tuned_layers +=
+            self.noise_seed.map_or_else(|| psi.value.detach(), |seed| noise_like(&psi.value.detach(), batches, seed));
         Ok(Tuned { contexts, losses })
     }
 
@@ -131,6 +149,19 @@ impl<'a> RobustPrefix<'a> {
         rows.map(|(index, tokens)| Sequence { tokens, context: index * length..(index + 1) * length, reads: 1 })
             .collect()
     }
+}
+
+/// Gaussian noise with the norm that `psi` has in each batch and layer. A batch's own tokens pick its stream.
+fn noise_like(psi: &Tensor, batches: &[Batch], seed: u64) -> Tensor {
+    let norms = |x: &Tensor| x.norm_scalaropt_dim(2, [0, 2], true);
+    let each = psi.chunk(batches.len() as i64, 0).into_iter().zip(batches).map(|(psi, batch)| {
+        let noise = gaussian_like(
+            &psi,
+            &mut stream(seed, "random offset", &batch.concat().into_iter().map(u64::from).collect_vec()),
+        );
+        &noise * (norms(&psi) / norms(&noise))
+    });
+    Tensor::cat(&each.collect_vec(), 0)
 }
 
 /// Matrices that take each batch's mean, and hand it back to its rows.

@@ -134,3 +134,10 @@ pub fn gradients(of: &Tensor, inputs: &[&Tensor]) -> Vec<Tensor> {
 pub fn gradient(of: &Tensor, input: &Tensor) -> Tensor {
     gradients(of, &[input]).swap_remove(0)
 }
+
+/// Drawn on the host, so that a seed gives the same on every device.
+pub fn gaussian_like(other: &Tensor, random: &mut prefixlab_experiment::random::Stream) -> Tensor {
+    let values: Vec<f32> =
+        (0..other.numel()).map(|_| rand::RngExt::sample(random, rand_distr::StandardNormal)).collect();
+    upload(&values, other.device()).view_as(other)
+}

@@ -1,8 +1,10 @@
 //! What a worker is asked to do, and the names of the artifacts that go in and come out.
 
 use crate::behaviour::Subject;
+use crate::guard::{Front, Guard, Threats};
 use crate::methods::{
-    Collection, Profile, Pwws, RewriteSource, Rewriting, StepSearch, Task, Training, TriggerSearch, Tuning, Viper,
+    Collection, Position, Profile, Pwws, RewriteSource, Rewriting, StepSearch, Task, Threat, Training, TriggerSearch,
+    Tuning, Viper,
 };
 use crate::program::Program;
 use serde::{Deserialize, Serialize};
@@ -26,13 +28,34 @@ pub enum Spec {
     Attack { task: Task, attack: Attack },
     /// `PREFIX`, `ROWS` → `SCORED`.
     Evaluate { task: Task },
-    /// `PREFIX`, `MANIFOLD`, every undefended `SCORED.shard`, and `STEP_SIZE` unless it is given → `SCORED`.
+    /// `PREFIX`, what the guard reads, and the undefended `SCORED.shard`s → `SCORED`.
     /// It takes the batches whose number is `shard` modulo `shards`.
-    Defend { task: Task, tuning: Tuning, lr: Option<f64>, shard: usize, shards: usize },
+    Defend { task: Task, guard: Guard, has_plain_prefix: bool, shard: usize, shards: usize },
+    /// `PREFIX`, what the guard and the search read, the defended `CLEAN.shard`s, and for `transfer` the static attack's
+    /// `SCORED.shard`s → `SCORED`.
+    Adapt {
+        task: Task,
+        guard: Guard,
+        search: Search,
+        max_queries: Option<usize>,
+        threat: Threat,
+        shard: usize,
+        shards: usize,
+    },
+    /// `PREFIX`, `MANIFOLD`, `ROWS`, and `STEP_SIZE` unless it is given → the tuned `PREFIX`.
+    Fix { task: Task, tuning: Tuning, lr: Option<f64> },
+    /// `TRAIN`, and the user's `WORDS` → `WORDS`.
+    Words { clusters: bool },
+    /// `ROWS`, and what the front ends read → `ROWS`.
+    Transform { fronts: Vec<Front> },
+    /// `TRAIN`, and an attack's `SCORED.shard`s or the `ROWS` to mistype → `ROWS`.
+    Augment { seed: u64 },
+    /// `SCORED.cell.shard`, where cell 0 is the clean rows → nothing.
+    Worst { labels: Vec<String>, cells: usize },
     /// `SCORED.step.attack.shard`, where attack 0 is the clean rows → `STEP_SIZE`.
     Choose { search: StepSearch, attacks: usize },
-    /// The inputs of a `Defend` job, or with no `tuning` just `PREFIX` and every `SCORED.shard` → nothing.
-    Explain { task: Task, tuning: Option<Tuning>, lr: Option<f64>, subject: Subject },
+    /// The inputs of a `Defend` job, with every `SCORED.shard` → nothing.
+    Explain { task: Task, guard: Guard, subject: Subject },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -58,11 +81,12 @@ pub enum Attack {
         lower_case: bool,
     },
     /// Puts `TRIGGER.class` before each row of that class.
-    Triggers,
+    Triggers(Position),
     /// The control for a trigger search: tokens drawn from those that it may use.
     RandomTriggers {
         seed: u64,
         search: TriggerSearch,
+        position: Position,
     },
     /// Replaces each row's text by its entry in `TEXTS`.
     Texts,
@@ -88,6 +112,8 @@ pub enum Search {
         seed: u64,
         program: Program,
     },
+    /// Tries every text within the threats.
+    Verify(Threats),
 }
 
 impl Spec {
@@ -99,8 +125,9 @@ impl Spec {
             Spec::Select { .. } => "select",
             Spec::Collect { .. } => "collect",
             Spec::Rewrite { .. } => "rewrite",
-            Spec::Search { .. } | Spec::Attack { .. } => "attack",
-            Spec::Evaluate { .. } | Spec::Defend { .. } => "evaluate",
+            Spec::Search { .. } | Spec::Attack { .. } | Spec::Adapt { .. } => "attack",
+            Spec::Fix { .. } | Spec::Words { .. } | Spec::Transform { .. } | Spec::Augment { .. } => "prepare",
+            Spec::Evaluate { .. } | Spec::Defend { .. } | Spec::Worst { .. } => "evaluate",
             Spec::Choose { .. } => "choose",
             Spec::Explain { .. } => "explain",
         }
@@ -119,6 +146,11 @@ impl Spec {
     pub fn reaches_outside(&self) -> bool {
         match self {
             Spec::Attack { attack: Attack::Search { search: Search::Command { .. }, .. }, .. } => true,
+            Spec::Adapt { search: Search::Command { .. }, .. } => true,
+            Spec::Defend { guard, .. } | Spec::Adapt { guard, .. } | Spec::Explain { guard, .. } => {
+                guard.runs_a_program()
+            }
+            Spec::Transform { fronts } => fronts.iter().any(|front| matches!(front, Front::Command(_))),
             Spec::Rewrite { rewriting, .. } => {
                 matches!(rewriting.source, RewriteSource::Model(_)) || rewriting.embeddings.is_some()
             }
@@ -141,6 +173,8 @@ pub const TEXTS: &str = "texts";
 pub const VECTORS: &str = "vectors";
 pub const CANDIDATES: &str = "candidates";
 pub const FILE: &str = "file";
+pub const WORDS: &str = "words";
+pub const CLEAN: &str = "clean";
 pub const SCORED: &str = "scored";
 pub const STEP_SIZE: &str = "step-size";
 

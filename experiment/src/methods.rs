@@ -210,6 +210,41 @@ pub struct Embeddings {
     pub min_cosine: Share,
 }
 
+/// How much an attack sees of a defence.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Threat {
+    /// Nothing: the undefended prefix is attacked, as in the paper.
+    Static,
+    /// The robust prefix as it is tuned on the attacked batch, frozen.
+    Transfer,
+    /// Every query goes through the whole defence.
+    Query,
+}
+
+impl Threat {
+    pub fn name(self) -> &'static str {
+        ["static", "transfer", "query"][self as usize]
+    }
+}
+
+/// Where in the text a trigger is put.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Position {
+    /// Before the whole prompt, where it was searched.
+    #[default]
+    Start,
+    Middle,
+    End,
+}
+
+impl Position {
+    pub fn is_start(&self) -> bool {
+        *self == Position::Start
+    }
+}
+
 /// How the canonical manifold is estimated.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Collection {

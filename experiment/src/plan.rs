@@ -27,7 +27,7 @@ pub struct Plan {
 /// A file that the sweep read, for whoever wants to repeat it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Source {
-    /// `model`, `data`, `prefix` or `attack`.
+    /// `model`, `data`, `prefix`, `attack` or `defence`.
     pub kind: String,
     pub name: String,
     pub hash: Digest,
@@ -113,6 +113,9 @@ pub struct Cell {
     /// The job that collected its defence's manifold.
     #[serde(default)]
     pub collection: Option<String>,
+    /// The other jobs that its defence runs once.
+    #[serde(default)]
+    pub setup: Vec<String>,
     /// The job with the same rows and no defence.
     #[serde(default)]
     pub undefended: Option<String>,
@@ -125,8 +128,14 @@ pub enum Role {
     Dev,
     /// The test rows under what an attack is set against: random triggers, or texts that are only rebuilt.
     Control,
-    /// The clean rows of an attack that takes a sample of the test rows.
+    /// The clean rows of an attack that takes a sample of the test rows, or has a step size of its own.
     Sample,
+    /// The test rows under a control of a defence.
+    Check,
+    /// Each row's worst result over all the attacks.
+    Worst,
+    /// A row counts only if every text within some threat is classified rightly.
+    Certificate,
 }
 
 impl Role {
@@ -136,6 +145,9 @@ impl Role {
             Role::Dev => "dev",
             Role::Control => "control",
             Role::Sample => "sample",
+            Role::Check => "check",
+            Role::Worst => "worst",
+            Role::Certificate => "certificate",
         }
     }
 }

@@ -2,7 +2,8 @@
 //!
 //! The worker reads lines that are each a JSON list of rows, and answers each with a line of their probabilities.
 
-use crate::methods::{Task, Tuning};
+use crate::guard::Guard;
+use crate::methods::Task;
 use crate::plan::Named;
 use prefixlab_devices::Precision;
 use serde::{Deserialize, Serialize};
@@ -14,9 +15,8 @@ pub type Texts = Vec<String>;
 #[derive(Serialize, Deserialize)]
 pub struct Request {
     pub task: Task,
-    /// With its step size.
-    pub defence: Option<(Tuning, f64)>,
-    /// The model's files, `PREFIX`, and `MANIFOLD` with a defence.
+    pub guard: Guard,
+    /// The model's files, `PREFIX`, and what the guard reads.
     pub inputs: Named,
     /// The folder that holds them.
     pub artifacts: PathBuf,

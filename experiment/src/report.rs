@@ -83,6 +83,13 @@ pub struct Note {
     pub text: String,
 }
 
+impl Prediction {
+    /// A row that verification could not decide is not certified.
+    pub fn counts_as_correct(&self) -> bool {
+        self.predicted == self.label && self.remark != Some(Remark::Undecided)
+    }
+}
+
 impl Report {
     pub fn inform(&mut self, text: String) {
         self.notes.push(Note { warning: false, text });

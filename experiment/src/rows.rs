@@ -1,5 +1,6 @@
 //! Rows of data on their way through the jobs.
 
+use crate::methods::Position;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -30,6 +31,8 @@ pub struct Attacked {
     pub text: String,
     /// Token ids that stand between the prefix and the prompt.
     pub trigger: Vec<u32>,
+    #[serde(default, skip_serializing_if = "Position::is_start")]
+    pub position: Position,
     pub status: Status,
     /// Texts scored, the clean one included.
     pub queries: u32,
@@ -46,6 +49,8 @@ pub enum Remark {
     /// Rebuilding the text from its tokens was enough.
     FormatOnly,
     NoCandidates,
+    /// There are too many texts to try them all.
+    Undecided,
 }
 
 /// How far a text has moved from the clean one.
@@ -74,6 +79,17 @@ pub struct Edit {
     pub at: usize,
     pub from: String,
     pub to: String,
+}
+
+impl Status {
+    /// For an attack that changes a row whatever the victim says.
+    pub fn of(was_correct: bool, is_correct: bool) -> Status {
+        match (was_correct, is_correct) {
+            (_, true) => Status::Failed,
+            (true, false) => Status::Success,
+            (false, false) => Status::Skipped,
+        }
+    }
 }
 
 impl Scored {

@@ -2,7 +2,7 @@
 
 use crate::Config;
 use anyhow::{Context, Error, Result, bail, ensure};
-use prefixlab_experiment::methods::{Answer, Task};
+use prefixlab_experiment::methods::{Answer, Position, Task};
 use std::collections::{HashMap, HashSet};
 use std::{ops::Range, path::Path};
 
@@ -82,6 +82,24 @@ pub struct Encoded {
     pub cut: bool,
     /// The bytes of the trimmed, attacked text that the model reads.
     pub kept_bytes: usize,
+}
+
+impl Encoded {
+    /// Moves the trigger from before the prompt into the row's own texts.
+    pub fn place_trigger(&mut self, position: Position) {
+        let text: Vec<usize> = (0..self.ids.len()).filter(|&place| self.is_text[place]).collect();
+        let end = match position {
+            Position::Start => None,
+            Position::Middle => text.get(text.len() / 2).copied(),
+            Position::End => text.last().map(|last| last + 1),
+        };
+        if let Some(end) = end {
+            let Range { start, end: after } = self.trigger;
+            self.ids[start..end].rotate_left(after - start);
+            self.is_text[start..end].rotate_left(after - start);
+            self.trigger = end - (after - start)..end;
+        }
+    }
 }
 
 /// Encodes a task's rows for one prefix.

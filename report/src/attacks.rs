@@ -12,7 +12,7 @@ use std::time::Duration;
 
 pub async fn measures(selection: &Selection<'_>) -> Result<Sheet> {
     let sql = "
-        SELECT sweep, model, task, seed, prefix, attack, variant, profile, rows,
+        SELECT sweep, model, task, seed, prefix, attack, nullif(defence, 'none') AS through, variant, profile, rows,
             iif(success_rate IS NULL, '', printf('%.1f%%', 100 * success_rate)) AS success,
             iif(max_queries IS NULL, '', printf('%.1f / %g / %d', mean_queries, median_queries, max_queries)) AS queries,
             iif(words_changed IS NULL, '', printf('%.1f%%', 100 * words_changed)) AS 'words changed',
@@ -21,7 +21,7 @@ pub async fn measures(selection: &Selection<'_>) -> Result<Sheet> {
             nullif(format_only, 0) AS 'format only',
             iif(control_accuracy IS NULL, '', printf('%.1f%%', 100 * control_accuracy)) AS control
         FROM all_attack_measures WHERE SELECTED";
-    let mut sheet = Sheet::from(selection.without(&["defence"]).table(sql).await?).tidied("Attacks");
+    let mut sheet = Sheet::from(selection.table(sql).await?).tidied("Attacks");
     sheet.notes.push("Success is among the rows that were right when clean. Queries are mean / median / most.".into());
     if sheet.columns.iter().any(|column| column == "control") {
         sheet.notes.push(

@@ -1,4 +1,4 @@
-//! What training costs, and what the robust prefix costs in its place.
+//! What training costs, and what each defence costs in its place.
 
 use crate::selection::Selection;
 use crate::sheet::Sheet;
@@ -51,18 +51,18 @@ pub async fn defence_numbers(selection: &Selection<'_>) -> Result<Table> {
 pub async fn defences(selection: &Selection<'_>) -> Result<Sheet> {
     let seconds = |column| format!("iif({column} IS NULL, '', printf('%.1f s', {column}))");
     let sql = format!(
-        "SELECT sweep, model, task, seed, prefix, defence, variant, device, {} AS collection, {} AS 'choice on dev',
+        "SELECT sweep, model, task, seed, prefix, defence, variant, device, {} AS collection, {} AS 'choice on dev', {} AS 'other set-up',
             printf('%.1f ms', 1000 * seconds_per_row) AS 'per test row',
             iif(plain_seconds_per_row IS NULL, '', printf('%.1f ms', 1000 * plain_seconds_per_row)) AS undefended,
             adversarial AS rival, {} AS 'its extra training',
             iif(break_even_rows IS NULL, '', printf('%,d rows', break_even_rows)) AS 'cheaper from'
         FROM all_defence_costs WHERE SELECTED",
-        seconds("collection_seconds"),
+        seconds("nullif(collection_seconds, 0)"),
         seconds("nullif(choice_seconds, 0)"),
+        seconds("nullif(setup_seconds, 0)"),
         seconds("adversarial_extra_seconds"),
     );
-    let mut sheet =
-        Sheet::from(selection.without(&["attack"]).table(&sql).await?).tidied("What the robust prefix costs");
+    let mut sheet = Sheet::from(selection.without(&["attack"]).table(&sql).await?).tidied("What each defence costs");
     if sheet.columns.iter().any(|column| column == "cheaper from") {
         sheet
             .notes

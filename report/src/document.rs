@@ -4,7 +4,7 @@ use crate::figures::{Figure, accuracy, curves, timeline, trade_offs};
 use crate::grid::{self, Grid, Metric, grouped};
 use crate::selection::Selection;
 use crate::sheet::Sheet;
-use crate::{attacks, cost, explanations, html, warnings};
+use crate::{attacks, controls, cost, explanations, html, warnings};
 use anyhow::Result;
 use itertools::Itertools;
 use maud::{Markup, html};
@@ -83,6 +83,7 @@ impl Report {
             ("Accuracy", [accuracy, vec![details]].concat()),
             ("Cost", [vec![costs], training].concat()),
             ("The defence's step size", steps),
+            ("What the controls show", vec![sheets([controls::sheet(selection).await?])]),
             (
                 "Attacks",
                 vec![

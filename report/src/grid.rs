@@ -33,9 +33,12 @@ pub struct Cell {
     /// As planned, of it and of its clean rows. They differ by the attack's part.
     pub planned_variant: String,
     clean_variant: String,
+    /// `test`, or for a column that sums others up `worst` or `certificate`.
+    pub role: String,
     threat: String,
     profile: Option<String>,
     has_searched_triggers: u8,
+    per_attack: u8,
     transferred: u8,
     is_sample: u8,
     pub lr: Option<f64>,
@@ -49,10 +52,15 @@ pub struct Cell {
 
 impl Cell {
     pub async fn all(selection: &Selection<'_>) -> Result<Vec<Cell>> {
+        Ok(Cell::with_summaries(selection).await?.into_iter().filter(|cell| cell.role == "test").collect())
+    }
+
+    async fn with_summaries(selection: &Selection<'_>) -> Result<Vec<Cell>> {
         let sql = "
             SELECT * FROM (
                 SELECT c.id, c.sweep, c.number AS revision, c.latest, c.job, c.model, c.task, c.seed, c.prefix, c.attack,
                     c.defence, c.variant, planned.variant AS planned_variant, clean.variant AS clean_variant, c.threat,
+                    c.role, iif(c.step_choice IS NULL, 0, c.settings ->> '$.defence.choose' = 'per-attack') AS per_attack,
                     c.transferred, clean.role = 'sample' AS is_sample, c.step_choice IS NOT NULL AS is_chosen,
                     c.settings ->> '$.attack.profile' AS profile, c.settings -> '$.attack.epochs' IS NOT NULL AS has_searched_triggers,
                     iif(c.defence = 'none', NULL, c.settings ->> '$.defence.lr') AS lr, c.rows,
@@ -61,8 +69,8 @@ impl Cell {
                 FROM _cells c
                 CROSS JOIN cells planned ON planned.id = c.id
                 CROSS JOIN cells clean ON clean.revision = c.revision AND clean.job = c.reference
-                WHERE c.role = 'test')
-            WHERE SELECTED ORDER BY id";
+                WHERE c.role IN ('test', 'worst', 'certificate'))
+            WHERE SELECTED ORDER BY role <> 'test', role DESC, id";
         selection.rows(sql).await
     }
 
@@ -107,7 +115,7 @@ impl Spot {
         Some(Score { mean, spread, interval, seeds: done.len(), rows })
     }
 
-    fn entry(&self, metric: Metric) -> Entry {
+    fn entry(&self, metric: Metric, is_void: bool) -> Entry {
         let Some(cell) = self.0.first() else { return "".into() };
         let Some(Score { mean, spread, interval, seeds, .. }) = self.score(metric) else { return "…".into() };
         let spread = spread.map_or(String::new(), |spread| format!(" ± {:.1}", 100.0 * spread));
@@ -118,6 +126,16 @@ impl Spot {
                 .then(|| format!("clean {:.1}", 100.0 * mean_and_spread(&clean).0)),
             (seeds < self.0.len()).then(|| format!("{seeds} of {} seeds", self.0.len())),
         ];
+        let marks = [
+            (cell.transferred == 1, "†"),
+            (cell.role == "test" && cell.threat == "query", "q"),
+            (cell.role == "test" && cell.threat == "transfer", "t"),
+            (cell.per_attack == 1, "‡"),
+        ];
+        let marks: String = marks.into_iter().filter_map(|(applies, mark)| applies.then_some(mark)).collect();
+        if is_void && cell.attack != CLEAN {
+            return "useless".into();
+        }
         let sweep = format!("{}@{}", cell.sweep, cell.revision);
         let names = ["sweep", "model", "task", "prefix", "defence", "attack", "variant"];
         let keys = names.into_iter().zip([
@@ -130,9 +148,9 @@ impl Spot {
             &cell.variant,
         ]);
         Entry::Score {
-            value: format!("{:.1}{spread}{}", 100.0 * mean, if cell.transferred == 1 { "†" } else { "" }),
+            value: format!("{:.1}{spread}{}", 100.0 * mean, if marks.is_empty() { marks } else { format!(" {marks}") }),
             detail: details.into_iter().flatten().join("; "),
-            query: serde_urlencoded::to_string(keys.collect_vec()).unwrap_or_default(),
+            query: serde_urlencoded::to_string(keys.filter(|_| cell.role == "test").collect_vec()).unwrap_or_default(),
         }
     }
 }
@@ -192,8 +210,9 @@ impl Grid {
     pub async fn all(selection: &Selection<'_>) -> Result<Vec<Grid>> {
         let mut selection = selection.clone();
         selection.filters.entry("attack").and_modify(|attacks| attacks.push(CLEAN.into()));
-        let settings =
-            grouped(Cell::all(&selection).await?, |it| (it.sweep.clone(), it.model.clone(), it.task.clone()));
+        let settings = grouped(Cell::with_summaries(&selection).await?, |it| {
+            (it.sweep.clone(), it.model.clone(), it.task.clone())
+        });
         Ok(settings.into_iter().map(Grid::of).collect())
     }
 
@@ -224,13 +243,27 @@ impl Grid {
         self.cells().filter(|cell| cell.attack == CLEAN).find_map(|cell| cell.majority)
     }
 
+    /// A defence that breaks a working classifier would score about as well under any attack as it does clean.
+    pub fn is_useless(&self, row: &Row) -> bool {
+        let is_at_chance = |row: &Row| {
+            let clean = row.spots.iter().find(|spot| spot.0.iter().any(|cell| cell.attack == CLEAN));
+            Some(clean?.score(Metric::Accuracy)?.interval?.0 <= self.majority()?)
+        };
+        let mut plain = self.rows.iter().filter(|other| other.defence == "none" && other.prefix == row.prefix);
+        row.defence != "none"
+            && is_at_chance(row) == Some(true)
+            && plain.all(|plain| is_at_chance(plain) == Some(false))
+    }
+
     pub fn sheet(&self, metric: Metric) -> Sheet {
         let mut sheet = Sheet::new(
             ["prefix", "defence", "variant", "step size"].into_iter().chain(self.columns.iter().map(String::as_str)),
         );
         for row in &self.rows {
             let keys = [row.prefix.clone(), row.defence.clone(), row.variant.clone(), row.step_size()].map(Entry::from);
-            sheet.rows.push(keys.into_iter().chain(row.spots.iter().map(|spot| spot.entry(metric))).collect());
+            sheet.rows.push(
+                keys.into_iter().chain(row.spots.iter().map(|spot| spot.entry(metric, self.is_useless(row)))).collect(),
+            );
         }
         let title =
             format!("{} in %: {}", if metric == Metric::Accuracy { "Accuracy" } else { "Macro-F1" }, self.name());
@@ -241,15 +274,23 @@ impl Grid {
         let sizes = |sample| {
             self.cells().filter(move |cell| cell.is_sample == sample).filter_map(|cell| Some((cell.rows?, cell)))
         };
-        let rows = sizes(0).map(|(rows, _)| rows).unique().join(" or ");
-        let samples = sizes(1).map(|(rows, cell)| format!("; {} on {rows} of them", cell.column())).unique().join("");
+        let rows = sizes(0).filter(|(_, cell)| cell.role == "test").map(|(rows, _)| rows).unique().join(" or ");
+        let samples = sizes(1)
+            .filter(|(_, cell)| cell.per_attack == 0)
+            .map(|(rows, cell)| format!("; {} on {rows} of them", cell.column()))
+            .unique()
+            .join("");
         let seeds = self.cells().map(|cell| cell.seed).unique().collect_vec();
         let seeds = match seeds[..] {
             [seed] => format!("Seed {seed}."),
             _ => format!("Mean ± standard deviation over the seeds {}.", seeds.iter().join(", ")),
         };
-        let threats =
-            self.cells().filter(|cell| cell.attack != CLEAN && cell.defence != "none").map(|cell| cell.threat.as_str());
+        let threats = self
+            .cells()
+            .filter(|cell| cell.attack != CLEAN && cell.defence != "none" && cell.role == "test")
+            .map(|cell| cell.threat.as_str())
+            .unique()
+            .collect_vec();
         let profiles = self
             .cells()
             .filter_map(|cell| Some(format!("{} {}", cell.attack, cell.profile.as_ref()?)))

@@ -45,7 +45,7 @@ pub fn sheet(sheet: &Sheet, examples: Option<&str>) -> Markup {
                         } }
                     } }
                 } }
-                @if !sheet.notes.is_empty() { p.note { (sheet.notes.join(" ")) } }
+                @for note in &sheet.notes { p.note { (note) } }
             }
         }
     }
@@ -58,7 +58,7 @@ fn entry(entry: &Entry, examples: Option<&str>) -> Markup {
                 @if *marked { mark { (harmless(text, &[])) } } @else { (harmless(text, &[])) }
             },
             Entry::Score { value, detail, query } => {
-                @if let Some(start) = examples { a href={ (start) "&" (query) } { (value) } } @else { (value) }
+                @if let Some(start) = examples.filter(|_| !query.is_empty()) { a href={ (start) "&" (query) } { (value) } } @else { (value) }
                 small { (detail) }
             },
             Entry::Plain(_) => (harmless(&entry.text(), &[])),

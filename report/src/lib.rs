@@ -5,6 +5,7 @@
 
 pub mod attacks;
 pub mod compare;
+pub mod controls;
 pub mod cost;
 pub mod document;
 pub mod explanations;

@@ -3,6 +3,7 @@
 //! The model runs on the main thread, in [`runner`]. The [`link`] to the coordinator has a thread of its own, so
 //! heartbeats flow however long a pass takes.
 
+mod defended;
 mod dial;
 mod jobs;
 mod link;

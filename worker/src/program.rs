@@ -1,6 +1,5 @@
 //! Runs the user's program in a folder of its own, and leaves nothing of it behind.
 
-use crate::task::Task;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use prefixlab_attacks::command::Conversation;
 use prefixlab_experiment::program::{Program, stays_inside};
@@ -20,8 +19,15 @@ const TICK: Duration = Duration::from_millis(50);
 /// For it to exit once its work is done, or its output is closed.
 const EXIT_LIMIT: Duration = Duration::from_secs(5);
 
+/// Whoever a program runs for.
+pub trait Supervisor {
+    /// Fails if the work should stop.
+    fn go_on(&self) -> Result<()>;
+    fn logger(&self) -> Box<dyn Fn(String) + Send>;
+}
+
 pub struct Running<'a> {
-    task: &'a Task,
+    task: &'a dyn Supervisor,
     child: Child,
     /// Leads the program's process group, and kills it when its own input closes. That happens however the worker
     /// ends, even by `kill -9`.
@@ -36,7 +42,7 @@ pub struct Running<'a> {
 }
 
 impl<'a> Running<'a> {
-    pub fn start(program: &Program, contents: &[Vec<u8>], task: &'a Task) -> Result<Running<'a>> {
+    pub fn start(program: &Program, contents: &[Vec<u8>], task: &'a dyn Supervisor) -> Result<Running<'a>> {
         let folder = tempfile::tempdir().context("cannot make a folder for the program; set TMPDIR")?;
         for (file, content) in program.files.iter().zip(contents) {
             ensure!(stays_inside(&file.path), "the program's file {} lies outside its folder", file.path.display());

@@ -1,6 +1,7 @@
 //! One assignment, as the link and the runner share it.
 
 use crate::link::{Event, Events};
+use crate::program::Supervisor;
 use anyhow::{Result, bail};
 use prefixlab_experiment::report::Look;
 use prefixlab_proto::{Assignment, LogLine, from_worker::Message};
@@ -96,13 +97,18 @@ impl Task {
         })));
     }
 
-    /// For another thread.
-    pub fn logger(&self) -> impl Fn(String) + Send + 'static {
-        let (events, attempt) = (self.events.clone(), self.assignment.attempt);
-        move |text| drop(events.send(Event::Send(Message::Log(LogLine { attempt, text, look: None }))))
-    }
-
     pub fn tell(&self, event: Event) {
         let _ = self.events.send(event);
+    }
+}
+
+impl Supervisor for Task {
+    fn go_on(&self) -> Result<()> {
+        Task::go_on(self)
+    }
+
+    fn logger(&self) -> Box<dyn Fn(String) + Send> {
+        let (events, attempt) = (self.events.clone(), self.assignment.attempt);
+        Box::new(move |text| drop(events.send(Event::Send(Message::Log(LogLine { attempt, text, look: None })))))
     }
 }

@@ -18,7 +18,7 @@ pub enum PartOfSpeech {
 }
 
 impl PartOfSpeech {
-    const ALL: [PartOfSpeech; 4] = [Self::Noun, Self::Verb, Self::Adjective, Self::Adverb];
+    pub const ALL: [PartOfSpeech; 4] = [Self::Noun, Self::Verb, Self::Adjective, Self::Adverb];
 
     pub fn from_penn_tag(tag: &str) -> Option<PartOfSpeech> {
         ["NN", "VB", "JJ", "RB"].iter().position(|start| tag.starts_with(start)).map(|index| Self::ALL[index])

@@ -1,6 +1,7 @@
 //! What every search must do. Each module holds what is particular to one.
 
 mod characters;
+mod defences;
 mod pwws;
 mod rewrite;
 mod textbugger;
@@ -68,7 +69,7 @@ fn search<F: Fn(&str) -> f32>(
         shares.borrow_mut().push(share);
         Ok(())
     };
-    let rows = attack(&mut victim, Pool::new(&clean, max_queries), search, &progress).unwrap();
+    let rows = attack(&mut victim, Pool::new(&clean, max_queries, false), search, &progress).unwrap();
     (rows, Mock { shares: shares.into_inner(), ..victim })
 }
 

@@ -51,10 +51,10 @@ statements! {
         SELECT value ->> 0, value ->> 1, value ->> 2, value ->> 3, value ->> 4, value ->> 5 FROM json_each(?1)",
     AddOption => "INSERT INTO options SELECT value ->> 0, value ->> 1, value ->> 2, value ->> 3, value -> 4 FROM json_each(?1)",
     AddCell => "INSERT INTO cells (revision, job, role, model, task, seed, prefix, attack, defence, variant, settings,
-            threat, transferred, reference, selection, step_choice, trainings, snapshot, collection, undefended)
+            threat, transferred, reference, selection, step_choice, trainings, snapshot, collection, undefended, setup)
         SELECT value ->> 0, value ->> 1, value ->> 2, value ->> 3, value ->> 4, value ->> 5, value ->> 6, value ->> 7,
             value ->> 8, value ->> 9, value -> 10, value ->> 11, value ->> 12, value ->> 13, value ->> 14, value ->> 15,
-            value -> 16, value ->> 17, value ->> 18, value ->> 19
+            value -> 16, value ->> 17, value ->> 18, value ->> 19, value -> 20
         FROM json_each(?1)",
     AddTraining => "INSERT INTO planned_trainings
         SELECT value ->> 0, value ->> 1, value ->> 2, value ->> 3, value ->> 4, value ->> 5, value ->> 6, value ->> 7,
@@ -260,7 +260,7 @@ impl Batch {
                 }
             }
             Change::Finished { attempt, key, outputs, report } => {
-                let correct = report.predictions.iter().filter(|row| row.predicted == row.label).count();
+                let correct = report.predictions.iter().filter(|row| row.counts_as_correct()).count();
                 self.push(
                     Statement::Finish,
                     json!([key, attempt, **outputs, report.choice, report.predictions.len(), correct]),
@@ -306,6 +306,7 @@ impl Batch {
                 cell.snapshot,
                 cell.collection,
                 cell.undefended,
+                cell.setup,
             ]);
             self.push(Statement::AddCell, row);
         }

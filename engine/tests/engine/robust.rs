@@ -58,7 +58,9 @@ fn nothing_carries_over_between_batches() {
         let rows = world.rows(19, 2);
         let batches: Vec<Batch> = [&rows[..2], &rows[2..3], &rows[3..6], &rows[6..]].map(ids).into();
         let run = |lr, batches: &[Batch]| {
-            Tensor::from_slice2(&with_defence(&world, Centre::Batch, lr, |it| it.classify(batches, &quiet).unwrap()))
+            Tensor::from_slice2(&with_defence(&world, Centre::Batch, lr, |it| {
+                it.classify(batches, None, &quiet).unwrap()
+            }))
         };
         let together = run(0.05, &batches);
         let alone: Vec<_> = batches.chunks(1).map(|batch| run(0.05, batch)).collect();

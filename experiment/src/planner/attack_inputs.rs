@@ -8,7 +8,6 @@ use crate::data::labels::Classes;
 use crate::job::{self, Attack, Search, Spec, numbered};
 use crate::methods::{Rewriting, TriggerSearch};
 use crate::plan::{Input, Role};
-use crate::program::Program;
 use crate::rows::Example;
 use crate::sweep::Variant;
 use crate::sweep::attack::{AttackKeys, Files, GivenTriggers, Method};
@@ -39,17 +38,15 @@ impl Inputs<'_> {
             Method::Viper(viper) => (search(Search::Viper { seed, viper: *viper }), Vec::new()),
             Method::Typos(typos) => (Attack::Typos { seed, rate: typos.rate.0 }, Vec::new()),
             Method::Rewrite { .. } => (search(Search::Rewrite), Vec::new()),
-            Method::SearchedTriggers(it) => (Attack::Triggers, in_turn(job::TRIGGER, self.search_triggers(graph, it)?)),
-            Method::GivenTriggers(it) => (Attack::Triggers, in_turn(job::TRIGGER, self.given_triggers(graph, it)?)),
+            Method::SearchedTriggers(it) => {
+                (Attack::Triggers(keys.position), self.search_triggers(graph, it, &self.victim.prefix, "")?)
+            }
+            Method::GivenTriggers(it) => {
+                (Attack::Triggers(keys.position), in_turn(job::TRIGGER, self.given_triggers(graph, it)?))
+            }
             Method::File(_) => (Attack::Texts, Vec::new()),
             Method::Command(it) => {
-                let (program, files) =
-                    Program::gather(&it.command.0, &it.files(), it.timeout.0, &self.setting.sweep.locate(""))?;
-                program
-                    .files
-                    .iter()
-                    .try_for_each(|file| graph.read_from("attack", &self.setting.sweep.locate("").join(&file.path)))?;
-                let files = files.into_iter().map(|bytes| graph.upload(bytes)).collect();
+                let (program, files) = graph.program("attack", it)?;
                 (search(Search::Command { seed, program }), in_turn(job::FILE, files))
             }
         })
@@ -120,7 +117,14 @@ impl Inputs<'_> {
         })
     }
 
-    fn search_triggers(&self, graph: &mut Graph, search: &TriggerSearch) -> Result<Vec<Input>> {
+    /// Against the undefended prefix, or that of a `defence`.
+    pub fn search_triggers(
+        &self,
+        graph: &mut Graph,
+        search: &TriggerSearch,
+        prefix: &Input,
+        defence: &str,
+    ) -> Result<Vec<(String, Input)>> {
         let (setting, victim, data) = (self.setting, self.victim, self.setting.data);
         setting.model.check_task(&data.task, victim.length + search.length)?;
         let variant = victim.labels.and("attack", &self.variant.label, &()).variant;
@@ -135,13 +139,13 @@ impl Inputs<'_> {
             let spec = Spec::Search { task: setting.task(), seed: victim.origin.seed, search: search.clone() };
             let shard =
                 Shard::new(spec, cost::trigger_search(setting.facts(), data.train()?, search, train.len(), dev.len()))
-                    .with(job::PREFIX, victim.prefix.clone())
+                    .with(job::PREFIX, prefix.clone())
                     .with(job::TRAIN, graph.upload_json(&train))
                     .with(job::DEV, graph.upload_json(&dev));
-            let name = job_name("search", &victim.origin, &[self.name, label], &variant);
-            Ok(graph.add(name, Some(setting.facts()), vec![shard])?.output(job::TRIGGER))
+            let name = job_name("search", &victim.origin, &[self.name, defence, label], &variant);
+            Ok(graph.add_once(name, Some(setting.facts()), shard)?.output(job::TRIGGER))
         });
-        searches.collect()
+        Ok(in_turn(job::TRIGGER, searches.collect::<Result<_>>()?))
     }
 
     fn given_triggers(&self, graph: &mut Graph, given: &GivenTriggers) -> Result<Vec<Input>> {

@@ -7,12 +7,13 @@ use super::rows::Rows;
 use super::setting::{Setting, Victim, job_name, role_name};
 use crate::digest::Digest;
 use crate::job::{self, Attack, Spec};
-use crate::methods::Profile;
+use crate::methods::{Profile, Threat};
 use crate::plan::{Cell, Input, Role, json};
 use crate::sweep::attack::{AttackKeys, Method};
 use crate::sweep::{CLEAN, Only, Table, UNDEFENDED, Variant};
+use crate::values::Count;
 use anyhow::{Context, Result};
-use std::collections::HashMap;
+use std::{collections::HashMap, rc::Rc};
 
 /// Rows that a prefix has classified with no defence, which a defence can take up.
 #[derive(Clone)]
@@ -26,9 +27,18 @@ pub struct Undefended<'a> {
     pub replay: Option<Digest>,
     /// The same rows when clean, if they are a sample.
     pub sample: Option<Box<Undefended<'a>>>,
+    /// What made them, unless they are clean.
+    pub attack: Option<Rc<PlannedAttack<'a>>>,
+    /// For a `rewrite` attack, those of each shard.
+    pub candidates: Vec<Input>,
 }
 
 impl Undefended<'_> {
+    /// The same for one attack's dev rows and its test rows.
+    pub fn key(&self) -> String {
+        format!("{} {}", self.cell.attack, self.cell.labels.variant)
+    }
+
     /// Tells the clean samples of a prefix apart in the names of jobs.
     pub fn sample_name(&self) -> String {
         if self.cell.role == Role::Sample { self.count.to_string() } else { String::new() }
@@ -38,30 +48,40 @@ impl Undefended<'_> {
 pub struct Attacks<'a> {
     setting: &'a Setting<'a>,
     victim: &'a Victim<'a>,
-    planned: Vec<PlannedAttack<'a>>,
+    planned: Vec<Rc<PlannedAttack<'a>>>,
+    /// The clean rows of each role and size of sample.
+    cleans: HashMap<(Role, Option<usize>), Undefended<'a>>,
     /// The clean rows come first, here and in `dev`.
     pub test: Vec<Undefended<'a>>,
     dev: Option<Vec<Undefended<'a>>>,
 }
 
-struct PlannedAttack<'a> {
+pub struct PlannedAttack<'a> {
     table: &'a Table<AttackKeys>,
     variant: &'a Variant<AttackKeys>,
-    attack: Attack,
+    pub attack: Attack,
+    pub threat: Option<Threat>,
     /// What every shard reads, such as triggers or word vectors.
-    inputs: Vec<(String, Input)>,
+    pub inputs: Vec<(String, Input)>,
 }
 
 impl<'a> Attacks<'a> {
     pub fn plan(graph: &mut Graph, setting: &'a Setting<'a>, victim: &'a Victim<'a>) -> Result<Attacks<'a>> {
-        let mut attacks = Attacks { setting, victim, planned: Vec::new(), test: Vec::new(), dev: None };
+        let mut attacks =
+            Attacks { setting, victim, planned: Vec::new(), cleans: HashMap::new(), test: Vec::new(), dev: None };
         for table in &setting.sweep.attacks {
             let admitted =
                 [victim.only, &setting.data.table.only].iter().all(|only| only.admits_pair(&table.name, UNDEFENDED));
             for variant in table.variants.iter().filter(|_| admitted && table.only.admits(&victim.origin)) {
                 let inputs = Inputs { setting, victim, name: &table.name, variant };
                 let (attack, inputs) = inputs.for_all_rows(graph).with_context(|| table.place.clone())?;
-                attacks.planned.push(PlannedAttack { table, variant, attack, inputs });
+                attacks.planned.push(Rc::new(PlannedAttack {
+                    table,
+                    variant,
+                    attack,
+                    threat: variant.keys.threat,
+                    inputs,
+                }));
             }
         }
         attacks.test = attacks.on_rows(graph, Role::Test)?;
@@ -76,21 +96,67 @@ impl<'a> Attacks<'a> {
         Ok(self.dev.as_deref().unwrap_or_default())
     }
 
-    fn on_rows(&self, graph: &mut Graph, role: Role) -> Result<Vec<Undefended<'a>>> {
-        let mut all = vec![self.clean(graph, &Rows::of(self.setting.data, role, None)?)?];
-        let mut cleans = HashMap::from([(None, all[0].clone())]);
-        for planned in &self.planned {
-            let PlannedAttack { table, variant, .. } = planned;
+    /// The clean test rows, or a sample of them.
+    pub fn clean_sample(&mut self, graph: &mut Graph, size: Option<Count>) -> Result<Undefended<'a>> {
+        self.clean_once(graph, &Rows::of(self.setting.data, Role::Test, size)?)
+    }
+
+    /// The triggers of a search against a defence's own prefix, if the attack is one that searches for them.
+    pub fn triggers_for(
+        &self,
+        graph: &mut Graph,
+        planned: &PlannedAttack,
+        prefix: &Input,
+        defence: &str,
+    ) -> Result<Option<Vec<(String, Input)>>> {
+        let Method::SearchedTriggers(search) = &planned.variant.keys.method else { return Ok(None) };
+        let inputs =
+            Inputs { setting: self.setting, victim: self.victim, name: &planned.table.name, variant: planned.variant };
+        inputs.search_triggers(graph, search, prefix, defence).map(Some)
+    }
+
+    /// An attack's rows again, under other triggers.
+    pub fn with_triggers<'r>(
+        &self,
+        graph: &mut Graph,
+        rows: &Undefended<'r>,
+        triggers: Vec<(String, Input)>,
+        defence: &str,
+    ) -> Result<Undefended<'r>> {
+        let shards = graph.plan.nodes[rows.job.nodes.clone()].iter().map(|node| {
+            anyhow::Ok(
+                Shard { spec: serde_json::from_str(&node.spec)?, inputs: node.inputs.clone(), cost: node.cost }
+                    .with_all(triggers.clone()),
+            )
+        });
+        let shards = shards.collect::<Result<_>>()?;
+        let name = job_name(
+            "attack",
+            &rows.cell.origin,
+            &[&rows.cell.attack, &format!("for-{defence}")],
+            &rows.cell.labels.variant,
+        );
+        Ok(Undefended { job: graph.add(name, Some(self.setting.facts()), shards)?, ..rows.clone() })
+    }
+
+    fn on_rows(&mut self, graph: &mut Graph, role: Role) -> Result<Vec<Undefended<'a>>> {
+        let mut all = vec![self.clean_once(graph, &Rows::of(self.setting.data, role, None)?)?];
+        for planned in self.planned.clone() {
+            let PlannedAttack { table, variant, .. } = *planned;
             let rows = Rows::of(self.setting.data, role, variant.keys.test_rows)?;
             let inputs = Inputs { setting: self.setting, victim: self.victim, name: &table.name, variant };
             let Some(by_shard) = inputs.by_shard(graph, &rows).with_context(|| table.place.clone())? else { continue };
-            let clean = match cleans.get(&rows.sample) {
-                Some(clean) => clean,
-                None => cleans.entry(rows.sample).or_insert(self.clean(graph, &rows)?),
-            };
-            all.push(self.attack(graph, planned, clean, &rows, &by_shard)?);
+            let clean = self.clean_once(graph, &rows)?;
+            all.push(self.attack(graph, &planned, &clean, &rows, &by_shard)?);
         }
         Ok(all)
+    }
+
+    fn clean_once(&mut self, graph: &mut Graph, rows: &Rows) -> Result<Undefended<'a>> {
+        if !self.cleans.contains_key(&(rows.role, rows.sample)) {
+            self.cleans.insert((rows.role, rows.sample), self.clean(graph, rows)?);
+        }
+        Ok(self.cleans[&(rows.role, rows.sample)].clone())
     }
 
     fn clean(&self, graph: &mut Graph, rows: &Rows) -> Result<Undefended<'a>> {
@@ -107,20 +173,31 @@ impl<'a> Attacks<'a> {
         let job = graph.add(name, Some(setting.facts()), shards)?;
         let cell = Cell { role, ..victim.cell(&job.name) };
         graph.add_cell(cell.clone(), None);
-        Ok(Undefended { cell, job, count: rows.count(), only: None, replay: None, sample: None })
+        Ok(Undefended {
+            cell,
+            job,
+            count: rows.count(),
+            only: None,
+            replay: None,
+            sample: None,
+            attack: None,
+            candidates: Vec::new(),
+        })
     }
 
     fn attack(
         &self,
         graph: &mut Graph,
-        planned: &PlannedAttack<'a>,
+        planned: &Rc<PlannedAttack<'a>>,
         clean: &Undefended<'a>,
         rows: &Rows,
         by_shard: &Made,
     ) -> Result<Undefended<'a>> {
-        let PlannedAttack { table, variant, attack, inputs } = planned;
+        let PlannedAttack { table, variant, attack, inputs, .. } = &**planned;
         let replay = match &variant.keys.method {
-            Method::GivenTriggers(given) => Some(Digest::of(&json(&(given, &self.victim.origin.task)))),
+            Method::GivenTriggers(given) => {
+                Some(Digest::of(&json(&(given, variant.keys.position, &self.victim.origin.task))))
+            }
             Method::File(_) => Some(Digest::of(&json(by_shard))),
             _ => None,
         };
@@ -151,15 +228,24 @@ impl<'a> Attacks<'a> {
             add(&control, Cell { role: Role::Control, reference: job.name.clone(), ..cell.clone() }, &[])?;
         }
         let sample = rows.sample.map(|_| Box::new(clean.clone()));
-        Ok(Undefended { job, cell, count: clean.count, only: Some(&table.only), replay, sample })
+        let candidates = by_shard
+            .iter()
+            .flatten()
+            .filter(|(name, _)| name == job::CANDIDATES)
+            .map(|(_, input)| input.clone())
+            .collect();
+        let (only, attack) = (Some(&table.only), Some(planned.clone()));
+        Ok(Undefended { job, cell, count: clean.count, only, replay, sample, attack, candidates })
     }
 
     /// What would change the rows as the attack does, but with no search.
     fn control(&self, planned: &PlannedAttack) -> Option<Attack> {
         match &planned.variant.keys.method {
-            Method::SearchedTriggers(search) => {
-                Some(Attack::RandomTriggers { seed: self.victim.origin.seed, search: search.clone() })
-            }
+            Method::SearchedTriggers(search) => Some(Attack::RandomTriggers {
+                seed: self.victim.origin.seed,
+                search: search.clone(),
+                position: planned.variant.keys.position,
+            }),
             Method::TextBugger { profile: Profile::Paper, .. } => Some(Attack::Rebuilt { lower_case: false }),
             Method::Pwws(pwws) if pwws.profile == Profile::Paper => Some(Attack::Rebuilt { lower_case: true }),
             _ => None,

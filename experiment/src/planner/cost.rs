@@ -2,6 +2,7 @@
 //! on them.
 
 use super::{ModelFacts, setting::Split};
+use crate::guard::{Changes, Threats};
 use crate::job::{Attack, Search};
 use crate::methods::{Collection, Profile, Task, Training, TriggerSearch, Tuning};
 use crate::rows::Example;
@@ -79,6 +80,8 @@ pub fn attack(model: &ModelFacts, split: &Split, rows: usize, attack: &Attack) -
         Search::TextBugger { .. } => (1.3 * split.words, AFTER_THE_EDIT),
         Search::Pwws(pwws) if pwws.profile == Profile::Paper => (5.0 * split.words, AFTER_THE_EDIT),
         Search::Pwws(_) | Search::Command { .. } => (3.0 * split.words, AFTER_THE_EDIT),
+        Search::Verify(Threats { changes: Changes::Typos, .. }) => (60.0 * split.words, AFTER_THE_EDIT),
+        Search::Verify(_) => (2.0 * split.words, AFTER_THE_EDIT),
         Search::Viper { .. } => (8.0, 3.0),
         Search::Rewrite => (4.0, 1.0),
     };

@@ -3,186 +3,434 @@
 use super::attacks::{Attacks, Undefended};
 use super::cost;
 use super::graph::{Graph, Job, Shard};
-use super::setting::{Setting, Victim, job_name, method_settings, role_name};
-use crate::job::{self, Spec};
-use crate::methods::{Collection, StepSearch};
+use super::pipeline::{Builder, Pipeline, Step};
+use super::setting::{Setting, Victim, job_name, role_name};
+use crate::guard::{Back, Changes, Control, Front, Guard, Threats};
+use crate::job::{self, Attack, Search, Spec, numbered};
+use crate::methods::{StepSearch, Threat};
 use crate::plan::{Cell, Labels, Role};
-use crate::sweep::defence::{Defence, StepSize};
-use crate::sweep::{CLEAN, Table, Variant};
-use anyhow::{Context, Result, ensure};
+use crate::sweep::defence::{Choose, Defence, Part, StepSize, VerifyKeys};
+use crate::sweep::{CLEAN, Table, UNDEFENDED};
+use anyhow::{Context, Result};
+use itertools::Itertools;
 use serde_json::json;
 use std::collections::HashMap;
 
-/// Every shard sorts all the rows to find its batches, so shards are few and large.
+/// Every shard of a robust prefix sorts all the rows to find its batches, so shards are few and large.
 const SHARD_ROWS: usize = 256;
 const MAX_SHARDS: usize = 32;
+/// Under `query`, each query tunes a whole batch.
+const QUERIED_SHARD_ROWS: usize = 8;
+const CONTROL_SEEDS: u64 = 5;
 
-struct Defender<'a> {
-    setting: &'a Setting<'a>,
-    victim: &'a Victim<'a>,
-    table: &'a Table<Defence>,
-    variant: &'a Variant<Defence>,
-    manifold: Job,
-}
-
-#[derive(Clone, Copy)]
-enum Step<'a> {
-    Fixed(f64),
-    ChosenBy(&'a Job),
-}
-
-pub fn plan(graph: &mut Graph, setting: &Setting, victim: &Victim, attacks: &mut Attacks) -> Result<()> {
-    let mut manifolds = Vec::new();
+pub fn plan<'a>(graph: &mut Graph, setting: &'a Setting, victim: &'a Victim, attacks: &mut Attacks<'a>) -> Result<()> {
     for table in &setting.sweep.defences {
         let admitted = [victim.only, &setting.data.table.only].iter().all(|only| only.admits_pair(CLEAN, &table.name));
         for variant in table.variants.iter().filter(|_| admitted && table.only.admits(&victim.origin)) {
-            let defended = manifold(graph, setting, victim, variant.keys.collection, &mut manifolds)
-                .and_then(|manifold| Defender { setting, victim, table, variant, manifold }.plan(graph, attacks));
-            defended.with_context(|| table.place.clone())?;
+            let retrains =
+                variant.keys.parts.iter().any(|part| matches!(part, Part::Encodings(_) | Part::Augmentation(_)));
+            if !(retrains && victim.snapshot.is_some()) {
+                let defender = Defender { builder: Builder { setting, victim, name: &table.name, variant }, table };
+                defender.plan(graph, attacks).with_context(|| table.place.clone())?;
+            }
         }
     }
     Ok(())
 }
 
-fn manifold(
-    graph: &mut Graph,
-    setting: &Setting,
-    victim: &Victim,
-    collection: Collection,
-    planned: &mut Vec<(Collection, Job)>,
-) -> Result<Job> {
-    if let Some((_, manifold)) = planned.iter().find(|(other, _)| *other == collection) {
-        return Ok(manifold.clone());
-    }
-    let (model, train) = (setting.facts(), setting.data.train()?);
-    ensure!(
-        collection.blocks.0 <= model.layers,
-        "`blocks` can be at most {}, the depth of {}",
-        model.layers,
-        model.name
-    );
-    let shard =
-        Shard::new(Spec::Collect { task: setting.task(), collection }, cost::collection(model, train, &collection))
-            .with(job::PREFIX, victim.prefix.clone())
-            .with(job::TRAIN, train.whole.clone());
-    let job = graph.add(job_name("collect", &victim.origin, &[], &victim.labels.variant), Some(model), vec![shard])?;
-    planned.push((collection, job.clone()));
-    Ok(job)
+struct Defender<'a> {
+    builder: Builder<'a>,
+    table: &'a Table<Defence>,
 }
 
-impl Defender<'_> {
-    fn plan(&self, graph: &mut Graph, attacks: &mut Attacks) -> Result<()> {
-        let choice;
-        let step = match &self.variant.keys.step_size {
-            StepSize::Given(lr) => Step::Fixed(*lr),
-            StepSize::Chosen(search) => {
-                let dev = attacks.dev(graph)?;
-                choice = self.choose(graph, search, dev)?;
-                Step::ChosenBy(&choice)
+/// A defence at one step size.
+struct Setup<'a> {
+    pipeline: Pipeline,
+    step: Step<'a>,
+    /// Its jobs on clean rows, by the undefended ones.
+    clean: HashMap<String, Job>,
+    /// Sets its jobs' names apart, where a defence has several step sizes.
+    mark: String,
+}
+
+impl<'a> Defender<'a> {
+    fn plan(&self, graph: &mut Graph, attacks: &mut Attacks<'a>) -> Result<()> {
+        let (keys, pipeline) = (&self.builder.variant.keys, self.builder.pipeline(graph)?);
+        let test = self.admitted(&attacks.test);
+        let (mut choices, mut given) = (Vec::new(), 0.0);
+        match keys.robust().map(|robust| &robust.step_size) {
+            Some(StepSize::Given { lr }) => given = *lr,
+            Some(StepSize::Chosen { choose, search }) => {
+                let dev = self.admitted(attacks.dev(graph)?);
+                choices = self.choose(graph, &pipeline, *choose, search, &dev)?;
             }
-        };
-        self.defend_all(graph, &attacks.test, step).map(drop)
-    }
-
-    fn choose(&self, graph: &mut Graph, search: &StepSearch, dev: &[Undefended]) -> Result<Job> {
-        let (mut inputs, mut attacks) = (Vec::new(), 0);
-        for (step, lr) in search.grid.iter().enumerate() {
-            let jobs = self.defend_all(graph, dev, Step::Fixed(lr.0))?;
-            attacks = jobs.len() - 1;
-            inputs.extend(jobs.iter().enumerate().flat_map(|(attack, job)| job.scored_as(vec![step, attack])));
+            None => {}
         }
-        let shard = Shard::new(Spec::Choose { search: search.clone(), attacks }, 0.0).with_all(inputs);
-        let variant = self.victim.labels.and("defence", &self.variant.label, &()).variant;
-        let job =
-            graph.add(job_name("choose", &self.victim.origin, &[&self.table.name], &variant), None, vec![shard])?;
-        let options = search
-            .grid
-            .iter()
-            .map(|lr| Labels { variant: String::new(), settings: json!({ "defence": { "lr": lr } }) });
-        graph.plan.nodes[job.nodes.start].options = options.collect();
-        Ok(job)
+        let step = choices.first().map_or(Step::Given(given), |(_, choice)| Step::ChosenBy(choice));
+        let mut common = self.setup(graph, &pipeline, step, String::new())?;
+
+        // Verification alone defends nothing, so it has no cells but its certificate.
+        for rows in test.iter().filter(|_| !matches!(keys.parts[..], [Part::Verify(_)])) {
+            match choices.iter().skip(1).find(|(attack, _)| *attack == rows.key()) {
+                Some((_, choice)) => {
+                    let mut own =
+                        self.setup(graph, &pipeline, Step::ChosenBy(choice), format!("for-{}", rows.cell.attack))?;
+                    self.cells(graph, attacks, &test[0], rows, &mut own)?
+                }
+                None => self.cells(graph, attacks, &test[0], rows, &mut common)?,
+            }
+        }
+        match keys.parts.iter().find_map(|part| if let Part::Verify(keys) = part { Some(keys) } else { None }) {
+            Some(verify) => self.certify(graph, attacks, verify, &mut common),
+            None => Ok(()),
+        }
     }
 
-    /// Defends the clean rows, which come first, and every attack that the tables admit.
-    fn defend_all(&self, graph: &mut Graph, undefended: &[Undefended], step: Step) -> Result<Vec<Job>> {
-        let admitted = |rows: &&Undefended| {
+    /// The clean rows, which come first, and every attack that the tables admit.
+    fn admitted(&self, all: &[Undefended<'a>]) -> Vec<Undefended<'a>> {
+        let admits = |rows: &&Undefended| {
             rows.only
                 .into_iter()
                 .chain([&self.table.only])
                 .all(|only| only.admits_pair(&rows.cell.attack, &self.table.name))
         };
-        let (mut jobs, mut clean) = (Vec::<Job>::new(), HashMap::new());
-        for rows in undefended.iter().filter(admitted) {
-            if let Some(sample) = rows.sample.as_deref().filter(|sample| sample.cell.role == Role::Sample)
-                && !clean.contains_key(&sample.job.name)
-            {
-                clean.insert(&sample.job.name, self.defend(graph, sample, step, None)?.name);
-            }
-            let reference = clean.get(&rows.cell.reference).or(jobs.first().map(|job| &job.name));
-            jobs.push(self.defend(graph, rows, step, reference.cloned())?);
-        }
-        Ok(jobs)
+        all.iter().filter(admits).cloned().collect()
     }
 
-    /// `reference` is the job with the same rows, clean and under this defence, unless that is this one.
-    fn defend(&self, graph: &mut Graph, rows: &Undefended, step: Step, reference: Option<String>) -> Result<Job> {
-        let cell = self.cell(&rows.cell, step);
-        let lr = if let (Step::Fixed(lr), Role::Dev) = (step, cell.role) { format!("lr={lr}") } else { String::new() };
-        let parts = [&cell.attack, &cell.defence, role_name(cell.role), &rows.sample_name(), &lr];
-        let name = job_name("evaluate", &cell.origin, &parts, &cell.labels.variant);
-        let job = graph.add(name, Some(self.setting.facts()), self.shards(rows, step)?)?;
-        let replay = rows.replay.map(|attack| (attack, &self.victim.prefix));
-        let reference = reference.unwrap_or_else(|| job.name.clone());
-        graph.add_cell(Cell { job: job.name.clone(), reference, ..cell }, replay);
+    fn setup<'s>(&self, graph: &mut Graph, pipeline: &Pipeline, step: Step<'s>, mark: String) -> Result<Setup<'s>> {
+        Ok(Setup { pipeline: self.builder.at_step(graph, pipeline, step)?, step, clean: HashMap::new(), mark })
+    }
+
+    /// The choice for all inputs. Or that for the clean rows, and then one for each attack, by its key.
+    fn choose(
+        &self,
+        graph: &mut Graph,
+        pipeline: &Pipeline,
+        choose: Choose,
+        search: &StepSearch,
+        dev: &[Undefended],
+    ) -> Result<Vec<(String, Job)>> {
+        let mut trials = Vec::new();
+        for lr in &search.grid {
+            let setup = self.setup(graph, pipeline, Step::Given(lr.0), format!("lr={}", lr.0))?;
+            let mut jobs: Vec<Job> = Vec::new();
+            for rows in dev {
+                let cell = self.cell(&rows.cell, &setup);
+                jobs.push(self.add(graph, cell, &setup, jobs.first(), rows, self.replay(rows, &setup.pipeline)?)?);
+            }
+            trials.push(jobs);
+        }
+        let groups = match choose {
+            Choose::One => vec![(0..dev.len()).collect_vec()],
+            Choose::PerAttack => (0..dev.len()).map(|attack| vec![0, attack]).collect(),
+        };
+        let add = |group: Vec<usize>| {
+            let inputs = itertools::iproduct!(trials.iter().enumerate(), group.iter().enumerate());
+            let inputs = inputs.flat_map(|((step, jobs), (place, &attack))| jobs[attack].scored_as(vec![step, place]));
+            let shard =
+                Shard::new(Spec::Choose { search: search.clone(), attacks: group.len() - 1 }, 0.0).with_all(inputs);
+            let rows = &dev[group[group.len() - 1]];
+            let job = graph.add(
+                self.builder.job_name("choose", if choose == Choose::One { "" } else { &rows.cell.attack }),
+                None,
+                vec![shard],
+            )?;
+            let options = search
+                .grid
+                .iter()
+                .map(|lr| Labels { variant: String::new(), settings: json!({ "defence": { "lr": lr } }) });
+            graph.plan.nodes[job.nodes.start].options = options.collect();
+            Ok((rows.key(), job))
+        };
+        groups.into_iter().map(add).collect()
+    }
+
+    /// One attack's cell, at the level that it asks for, and its controls.
+    fn cells(
+        &self,
+        graph: &mut Graph,
+        attacks: &Attacks,
+        all_clean: &Undefended,
+        rows: &Undefended,
+        setup: &mut Setup,
+    ) -> Result<()> {
+        let undefended_clean = rows.sample.as_deref().unwrap_or(all_clean);
+        let clean = self.clean(graph, undefended_clean, setup)?;
+        let mut job = clean.clone();
+        if rows.cell.attack != CLEAN {
+            let (threat, shards) = self.attack(graph, attacks, rows, &clean, setup)?;
+            let cell = Cell { threat: threat.name().into(), ..self.cell(&rows.cell, setup) };
+            job = self.add(graph, cell, setup, Some(&clean), rows, shards)?;
+            if threat != Threat::Static {
+                return Ok(());
+            }
+        }
+        match self.builder.variant.keys.robust().filter(|robust| robust.controls) {
+            Some(_) => self.controls(graph, rows, undefended_clean, &job, setup),
+            None => Ok(()),
+        }
+    }
+
+    fn clean(&self, graph: &mut Graph, rows: &Undefended, setup: &mut Setup) -> Result<Job> {
+        if let Some(job) = setup.clean.get(&rows.job.name) {
+            return Ok(job.clone());
+        }
+        // Under another attack's step size, the clean rows are only that attack's reference.
+        let role = if setup.mark.is_empty() { rows.cell.role } else { Role::Sample };
+        let job = self.add(
+            graph,
+            Cell { role, ..self.cell(&rows.cell, setup) },
+            setup,
+            None,
+            rows,
+            self.replay(rows, &setup.pipeline)?,
+        )?;
+        setup.clean.insert(rows.job.name.clone(), job.clone());
         Ok(job)
     }
 
-    fn cell(&self, undefended: &Cell, step: Step) -> Cell {
-        let Defence { collection, tuning, step_size } = &self.variant.keys;
-        let mut parts = vec![json!(tuning), json!(collection)];
-        if let StepSize::Chosen(search) = step_size {
-            parts.extend([json!({ "choose": "one" }), json!(search)]);
+    /// A search queries through a defence with no batch state unless it is told not to, and through a robust prefix only
+    /// if it is told to. Triggers are searched again for a defence's own prefix.
+    fn attack(
+        &self,
+        graph: &mut Graph,
+        attacks: &Attacks,
+        rows: &Undefended,
+        clean: &Job,
+        setup: &Setup,
+    ) -> Result<(Threat, Vec<Shard>)> {
+        let (pipeline, setting) = (&setup.pipeline, self.builder.setting);
+        let (planned, tuning) = (rows.attack.as_ref().context("an attack's rows name it")?, pipeline.guard.tuning());
+        let threat = match (&planned.attack, planned.threat) {
+            (_, Some(Threat::Static)) => Threat::Static,
+            (Attack::Search { .. }, threat) if tuning.is_some() => threat.unwrap_or(Threat::Static),
+            (Attack::Search { .. }, _) => Threat::Query,
+            _ if pipeline.has_plain_prefix => Threat::Static,
+            _ => match attacks.triggers_for(graph, planned, &pipeline.prefix, self.builder.name)? {
+                Some(triggers) => {
+                    return Ok((
+                        Threat::Transfer,
+                        self.replay(&attacks.with_triggers(graph, rows, triggers, self.builder.name)?, pipeline)?,
+                    ));
+                }
+                None => Threat::Static,
+            },
+        };
+        let (Attack::Search { search, max_queries }, Threat::Query | Threat::Transfer) = (&planned.attack, threat)
+        else {
+            return Ok((threat, self.replay(rows, pipeline)?));
+        };
+        let split = setting.data.split(Role::Test)?;
+        let attack = cost::attack(setting.facts(), split, rows.count, &planned.attack);
+        let (shards, cost) = match (tuning, threat) {
+            (Some(tuning), Threat::Query) => {
+                (rows.count.div_ceil(QUERIED_SHARD_ROWS), attack * tuning.batch.0 as f64 * self.overhead(pipeline)?)
+            }
+            (Some(_), _) => (clean.nodes.len(), 3.0 * attack),
+            (None, _) => (clean.nodes.len(), attack * self.overhead(pipeline)?),
+        };
+        let shard = |shard: usize| {
+            let (own, of) = if tuning.is_some() { (shard, shards) } else { (0, 1) };
+            let (guard, search) = (pipeline.guard.clone(), search.clone());
+            let spec = Spec::Adapt {
+                task: setting.task(),
+                guard,
+                search,
+                max_queries: *max_queries,
+                threat,
+                shard: own,
+                shards: of,
+            };
+            // With no batch state, a shard needs only its own rows.
+            let taken =
+                |all: Vec<_>| if tuning.is_some() { all } else { all.into_iter().skip(shard).take(1).collect() };
+            let named = |name, all: Vec<_>| {
+                taken(all).into_iter().enumerate().map(move |(place, input)| (numbered(name, &[place]), input))
+            };
+            self.shard(spec, cost / shards as f64, pipeline)
+                .with_all(named(job::CLEAN, clean.scored().collect()))
+                .with_all(named(job::SCORED, rows.job.scored().filter(|_| threat == Threat::Transfer).collect()))
+                .with_all(named(job::CANDIDATES, rows.candidates.clone()))
+                .with_all(planned.inputs.clone())
+        };
+        Ok((threat, (0..shards).map(shard).collect()))
+    }
+
+    /// The defence on texts that are already made.
+    fn replay(&self, rows: &Undefended, pipeline: &Pipeline) -> Result<Vec<Shard>> {
+        let (setting, guard) = (self.builder.setting, &pipeline.guard);
+        let cost = cost::scoring(setting.facts(), setting.data.split(rows.cell.role)?, rows.count)
+            * self.overhead(pipeline)?;
+        let spec = |shard, shards| Spec::Defend {
+            task: setting.task(),
+            guard: guard.clone(),
+            has_plain_prefix: pipeline.has_plain_prefix,
+            shard,
+            shards,
+        };
+        let Some(tuning) = guard.tuning() else {
+            let shard = |scored| {
+                self.shard(spec(0, 1), cost / rows.job.nodes.len() as f64, pipeline)
+                    .with(numbered(job::SCORED, &[0]), scored)
+            };
+            return Ok(rows.job.scored().map(shard).collect());
+        };
+        let shards = rows.count.div_ceil(SHARD_ROWS).min(MAX_SHARDS).min(tuning.batches(rows.count).len());
+        let shard = |shard| {
+            self.shard(spec(shard, shards), cost / shards as f64, pipeline).with_all(rows.job.scored_as(Vec::new()))
+        };
+        Ok((0..shards).map(shard).collect())
+    }
+
+    fn controls(
+        &self,
+        graph: &mut Graph,
+        rows: &Undefended,
+        clean: &Undefended,
+        defended: &Job,
+        setup: &Setup,
+    ) -> Result<()> {
+        let seeded = itertools::iproduct!(
+            [Control::RandomOffset, Control::RandomSubspace, Control::Shuffled],
+            1..=CONTROL_SEEDS
+        );
+        let mixed = [25, 50, 75].map(Control::Mixed).into_iter().filter(|_| rows.cell.attack != CLEAN);
+        for control in seeded.map(|(control, seed)| control(seed)).chain(mixed).chain([1, 2, 4, 8].map(Control::Size)) {
+            let mut pipeline = setup.pipeline.clone();
+            if let Back::Tuned { tuning, control: own, .. } = &mut pipeline.guard.back {
+                match control {
+                    Control::Size(size) => tuning.batch.0 = size,
+                    _ => *own = Some(control),
+                }
+            }
+            let of_clean = clean.job.scored().enumerate().filter(|_| matches!(control, Control::Mixed(_)));
+            let of_clean = of_clean.map(|(shard, input)| (numbered(job::CLEAN, &[shard]), input)).collect_vec();
+            let shards =
+                self.replay(rows, &pipeline)?.into_iter().map(|shard| shard.with_all(of_clean.clone())).collect();
+            let cell = self.cell(&rows.cell, setup);
+            let cell = Cell { role: Role::Check, labels: cell.labels.and("control", "", &control), ..cell };
+            let mark = format!("{}={}", json!(control)["name"].as_str().unwrap_or(""), json!(control)["value"]);
+            self.add(
+                graph,
+                cell,
+                &Setup { mark, pipeline, clean: HashMap::new(), ..*setup },
+                Some(defended),
+                rows,
+                shards,
+            )?;
         }
-        let mut step_choice = None;
-        match step {
-            Step::Fixed(lr) => parts.push(json!({ "lr": lr })),
+        Ok(())
+    }
+
+    fn certify(&self, graph: &mut Graph, attacks: &mut Attacks, keys: &VerifyKeys, setup: &mut Setup) -> Result<()> {
+        let (setting, rows) = (self.builder.setting, attacks.clean_sample(graph, keys.test_rows)?);
+        let is_bare = setup.pipeline.has_plain_prefix && setup.pipeline.guard == Guard::default();
+        let clean = if is_bare { rows.job.clone() } else { self.clean(graph, &rows, setup)? };
+        let is_encoded = setup.pipeline.guard.fronts == [Front::Encodings];
+        let changes = keys.changes.unwrap_or(if is_encoded { Changes::Typos } else { Changes::Synonyms });
+        let threats = Threats {
+            changes,
+            radius: keys.radius.map(|it| it.0).or((!is_encoded || changes != Changes::Typos).then_some(1)),
+        };
+        let (search, guard) = (Search::Verify(threats), setup.pipeline.guard.clone());
+        let attack = Attack::Search { search: search.clone(), max_queries: None };
+        let cost = cost::attack(setting.facts(), setting.data.split(Role::Test)?, rows.count, &attack)
+            / if is_encoded { 100.0 } else { 1.0 };
+        let spec = Spec::Adapt {
+            task: setting.task(),
+            guard,
+            search,
+            max_queries: None,
+            threat: Threat::Query,
+            shard: 0,
+            shards: 1,
+        };
+        let shard = |scored| {
+            self.shard(spec.clone(), cost / clean.nodes.len() as f64, &setup.pipeline)
+                .with(numbered(job::CLEAN, &[0]), scored)
+        };
+        let words = threats.radius.map_or("any".into(), |radius| radius.to_string());
+        let cell = if is_bare {
+            Cell { defence: UNDEFENDED.into(), ..rows.cell.clone() }
+        } else {
+            self.cell(&rows.cell, setup)
+        };
+        let attack = format!(
+            "certified ({words} {})",
+            json!(changes).as_str().unwrap_or("").trim_end_matches(|end| end == 's' && words == "1")
+        );
+        let cell = Cell {
+            role: Role::Certificate,
+            attack,
+            labels: cell.labels.and("certificate", "", &threats),
+            threat: "all".into(),
+            ..cell
+        };
+        self.add(graph, cell, setup, Some(&clean), &rows, clean.scored().map(shard).collect()).map(drop)
+    }
+
+    /// What the defence costs, in plain passes.
+    fn overhead(&self, pipeline: &Pipeline) -> Result<f64> {
+        let (model, split) = (self.builder.setting.facts(), self.builder.setting.data.split(Role::Test)?);
+        Ok(match (&pipeline.guard.back, self.builder.variant.keys.robust()) {
+            (Back::Tuned { lr: Some(0.0), .. }, _) => 0.0,
+            (Back::Tuned { tuning, .. }, Some(robust)) => {
+                cost::robust_tuning(model, split, 1, &robust.collection, tuning) / cost::scoring(model, split, 1)
+            }
+            (Back::Crops(crops), _) if crops.if_rarer_than.is_none() => crops.drop.len() as f64,
+            _ => 1.0,
+        })
+    }
+
+    fn shard(&self, spec: Spec, cost: f64, pipeline: &Pipeline) -> Shard {
+        Shard::new(spec, cost).with(job::PREFIX, pipeline.prefix.clone()).with_all(pipeline.inputs.clone())
+    }
+
+    fn cell(&self, undefended: &Cell, setup: &Setup) -> Cell {
+        let (variant, pipeline) = (self.builder.variant, &setup.pipeline);
+        let (mut settings, mut step_choice) = (variant.keys.settings(), None);
+        match setup.step {
+            Step::Given(lr) if variant.keys.robust().is_some() => settings["lr"] = lr.into(),
+            Step::Given(_) => {}
             Step::ChosenBy(job) => step_choice = Some(job.nodes.start),
         }
-        let labels = undefended.labels.and("defence", &self.variant.label, &method_settings("robust-prefix", parts));
         Cell {
             defence: self.table.name.clone(),
-            labels,
+            labels: undefended.labels.and("defence", &variant.label, &settings),
             step_choice,
-            collection: Some(self.manifold.name.clone()),
+            collection: pipeline.collection.as_ref().map(|job| job.name.clone()),
+            setup: pipeline.setup.clone(),
             undefended: Some(undefended.job.clone()),
             ..undefended.clone()
         }
     }
 
-    fn shards(&self, rows: &Undefended, step: Step) -> Result<Vec<Shard>> {
-        let Defence { collection, tuning, .. } = &self.variant.keys;
-        let split = self.setting.data.split(rows.cell.role)?;
-        let count = rows.count;
-        let (lr, chosen) = match step {
-            Step::Fixed(lr) => (Some(lr), None),
-            Step::ChosenBy(job) => (None, Some((job::STEP_SIZE.to_string(), job.output(job::STEP_SIZE)))),
-        };
-        let shards = count.div_ceil(SHARD_ROWS).min(MAX_SHARDS).min(tuning.batches(count).len());
-        let cost = if lr == Some(0.0) {
-            0.0
-        } else {
-            cost::robust_tuning(self.setting.facts(), split, count, collection, tuning)
-        };
-        let shard = |shard| {
-            Shard::new(
-                Spec::Defend { task: self.setting.task(), tuning: *tuning, lr, shard, shards },
-                cost / shards as f64,
-            )
-            .with(job::PREFIX, self.victim.prefix.clone())
-            .with(job::MANIFOLD, self.manifold.output(job::MANIFOLD))
-            .with_all(rows.job.scored_as(Vec::new()))
-            .with_all(chosen.clone())
-        };
-        Ok((0..shards).map(shard).collect())
+    /// `reference` is the job that the cell is set against, unless that is its own.
+    fn add(
+        &self,
+        graph: &mut Graph,
+        cell: Cell,
+        setup: &Setup,
+        reference: Option<&Job>,
+        rows: &Undefended,
+        shards: Vec<Shard>,
+    ) -> Result<Job> {
+        let (kind, attack) = (
+            shards.first().map_or("evaluate", |shard| shard.spec.kind()),
+            cell.attack.split(' ').next().filter(|_| cell.role == Role::Certificate),
+        );
+        let role = if cell.role == Role::Certificate { "" } else { role_name(cell.role) };
+        let parts = [attack.unwrap_or(&cell.attack), &cell.defence, role, &rows.sample_name(), &setup.mark];
+        let job = graph.add(
+            job_name(kind, &cell.origin, &parts, &cell.labels.variant),
+            Some(self.builder.setting.facts()),
+            shards,
+        )?;
+        let replay = rows.replay.map(|attack| (attack, &self.builder.victim.prefix));
+        graph.add_cell(
+            Cell { job: job.name.clone(), reference: reference.unwrap_or(&job).name.clone(), ..cell },
+            replay,
+        );
+        Ok(job)
     }
 }

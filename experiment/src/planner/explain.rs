@@ -8,14 +8,23 @@ use anyhow::{Context, Result, bail};
 use itertools::Itertools;
 
 /// For the report: some successes of each attack on each prefix of the cells from `first` on, at its first seed and
-/// variant and under its first defence.
+/// variant and under its first robust prefix.
 pub fn add_examples(plan: &mut Plan, first: usize, count: usize) -> Result<()> {
     let cells = plan.cells[first..].iter().filter(|cell| count > 0 && cell.role == Role::Test && cell.attack != CLEAN);
-    let cells = cells.filter(|cell| cell.snapshot.is_none()).sorted_by_key(|cell| cell.defence == UNDEFENDED);
+    let cells = cells
+        .filter(|cell| cell.snapshot.is_none() && can_explain(cell))
+        .sorted_by_key(|cell| cell.defence == UNDEFENDED);
     let cells = cells.unique_by(|cell| (&cell.origin.prefix, &cell.attack));
     let nodes: Vec<_> = cells.map(|cell| node(plan, cell, Subject::Examples(count))).try_collect()?;
     plan.nodes.extend(nodes);
     Ok(())
+}
+
+/// The maps are of an undefended prefix, and of the robust prefix alone on texts made without it.
+pub fn can_explain(cell: &Cell) -> bool {
+    cell.defence == UNDEFENDED
+        || (cell.labels.settings["defence"]["method"] == "robust-prefix"
+            && ["none", "static"].contains(&cell.threat.as_str()))
 }
 
 pub fn node(plan: &Plan, cell: &Cell, subject: Subject) -> Result<Node> {
@@ -24,17 +33,17 @@ pub fn node(plan: &Plan, cell: &Cell, subject: Subject) -> Result<Node> {
     let mut inputs = first.inputs.clone();
     let spec =
         serde_json::from_str(&first.spec).context("the sweep is from an earlier prefixlab; run it again first")?;
-    let (task, tuning, lr) = match spec {
-        Spec::Defend { task, tuning, lr, .. } => (task, Some(tuning), lr),
+    let (task, guard) = match spec {
+        Spec::Defend { task, guard, .. } => (task, guard),
         Spec::Attack { task, .. } | Spec::Evaluate { task } => {
             inputs.retain(|name, _| job::is_of_model(name) || name == job::PREFIX);
             let scored = shards.iter().map(|&node| Input::Output { node, name: job::SCORED.into() });
             inputs.extend(scored.enumerate().map(|(shard, input)| (numbered(job::SCORED, &[shard]), input)));
-            (task, None, None)
+            (task, Default::default())
         }
         _ => bail!("{} has no rows to explain", cell.job),
     };
-    let spec = Spec::Explain { task, tuning, lr, subject };
+    let (tuning, spec) = (guard.tuning(), Spec::Explain { task, guard, subject });
     Ok(Node {
         job: format!("explain:{}", cell.job.split_once(':').map_or(&*cell.job, |(_, rest)| rest)),
         shard: 0,

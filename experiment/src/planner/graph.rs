@@ -4,7 +4,8 @@ use super::{ModelFacts, Planned};
 use crate::digest::Digest;
 use crate::job::{self, Spec};
 use crate::plan::{Cell, Input, Needs, Node, Plan, Role, Source, json};
-use crate::sweep::Sweep;
+use crate::program::Program;
+use crate::sweep::{Sweep, command::CommandKeys};
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use serde::Serialize;
@@ -21,6 +22,8 @@ pub struct Graph {
     /// For each fixed attack, the cells that replay it and the prefix of each.
     replays: HashMap<Digest, Vec<(usize, String)>>,
     made_once: HashMap<String, Made>,
+    /// By their spec and inputs.
+    added_once: HashMap<String, Job>,
     pub warnings: Vec<String>,
     /// The sweep file's.
     folder: PathBuf,
@@ -146,6 +149,23 @@ impl Graph {
             });
         }
         Ok(Job { name, nodes: first..self.plan.nodes.len() })
+    }
+
+    /// A job of one shard that several others may ask for.
+    pub fn add_once(&mut self, name: String, model: Option<&ModelFacts>, shard: Shard) -> Result<Job> {
+        let identity = format!("{:?} {:?} {:?}", model.map(|model| &model.name), shard.spec, shard.inputs);
+        if !self.added_once.contains_key(&identity) {
+            let job = self.add(name, model, vec![shard])?;
+            self.added_once.insert(identity.clone(), job);
+        }
+        Ok(self.added_once[&identity].clone())
+    }
+
+    /// The user's program and its files, which go on record as `kind`.
+    pub fn program(&mut self, kind: &str, keys: &CommandKeys) -> Result<(Program, Vec<Input>)> {
+        let (program, files) = Program::gather(&keys.command.0, &keys.files(), keys.timeout.0, &self.folder)?;
+        program.files.iter().try_for_each(|file| self.read_from(kind, &self.folder.join(&file.path)))?;
+        Ok((program, files.into_iter().map(|bytes| self.upload(bytes)).collect()))
     }
 
     /// `replay` is the content of a fixed attack, and what identifies the prefix that it is put to.

@@ -12,9 +12,11 @@ mod cost;
 mod defences;
 pub mod explain;
 mod graph;
+mod pipeline;
 mod prefixes;
 mod rows;
 mod setting;
+mod worst_case;
 
 use crate::data::splits::Hub;
 use crate::digest::Digest;
@@ -96,8 +98,10 @@ pub fn plan<'m>(
     for (model, data) in iproduct!(open_models()?, &tasks) {
         let (setting, first_cell) = (Setting { sweep, model, data }, graph.plan.cells.len());
         for victim in prefixes::plan(&mut graph, &setting, timing)? {
+            let first = (graph.plan.cells.len(), graph.plan.nodes.len());
             let mut attacks = attacks::Attacks::plan(&mut graph, &setting, &victim)?;
             defences::plan(&mut graph, &setting, &victim, &mut attacks)?;
+            worst_case::plan(&mut graph, &data.task.labels, first)?;
         }
         explain::add_examples(&mut graph.plan, first_cell, sweep.explain)?;
         let ModelFacts { name, config, tokenizer, weights, .. } = model.facts();

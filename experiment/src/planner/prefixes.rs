@@ -1,6 +1,6 @@
 //! Where a setting's prefixes come from: a training, a choice among trainings, or a file.
 
-use super::graph::{Graph, Shard};
+use super::graph::{Graph, Job, Shard};
 use super::setting::{Setting, Victim, job_name, method_settings};
 use super::{Timing, cost};
 use crate::job::{self, Member, Spec, numbered};
@@ -95,6 +95,7 @@ fn plan_table<'a>(
         labels: candidates[index].labels.clone(),
         selection: None,
         trainings: vec![trained + index],
+        training: Some(candidates[index].training.clone()),
         snapshot: None,
     };
     if !prefix.select_best || table.variants.len() == 1 || candidates.is_empty() {
@@ -125,6 +126,7 @@ fn plan_table<'a>(
         length: longest,
         labels: data.labels.and("prefix", "", &json!({ "select": "best" })),
         selection: Some(select.nodes.start),
+        training: None,
         trainings: (trained + seed..trained + candidates.len()).step_by(seeds).collect(),
         ..victim(seed, select.output(numbered(job::PREFIX, &[seed])))
     });
@@ -153,6 +155,7 @@ fn from_file<'a>(
         labels: setting.data.labels.and("prefix", variant, &settings),
         selection: None,
         trainings: Vec::new(),
+        training: None,
         snapshot: None,
     })
 }
@@ -194,6 +197,42 @@ fn train(graph: &mut Graph, setting: &Setting, candidates: &[Candidate], togethe
         timers: Vec::new(),
     }));
     Ok(first)
+}
+
+/// A victim's training from scratch, with as many steps, on a defence's training and dev rows.
+pub fn train_again(
+    graph: &mut Graph,
+    setting: &Setting,
+    victim: &Victim,
+    (defence, variant): (&str, &str),
+    [train, dev]: [Input; 2],
+) -> Result<Job> {
+    let (training, rows) = (victim.training.as_ref().context("its recipe is not known")?, setting.data.train()?);
+    let training = Training {
+        epochs: None,
+        max_steps: Some(training.steps(rows.examples.len())),
+        snapshots: Vec::new(),
+        ..training.clone()
+    };
+    let cost = cost::training(setting.facts(), rows, setting.data.dev()?, &training);
+    let labels = victim.labels.and("defence", variant, &json!({ "name": defence }));
+    let spec = Spec::Train { task: setting.task(), members: vec![Member { seed: victim.origin.seed, training }] };
+    let shard = Shard::new(spec, cost).with(job::TRAIN, train).with(job::DEV, dev);
+    let (before, name) = (graph.plan.nodes.len(), job_name("train", &victim.origin, &[defence], &labels.variant));
+    let job = graph.add_once(name, Some(setting.facts()), shard)?;
+    if job.nodes.start == before {
+        let origin = Origin { prefix: format!("{} + {defence}", victim.origin.prefix), ..victim.origin.clone() };
+        let baseline = victim.trainings.first().and_then(|&own| graph.plan.trainings[own].baseline);
+        graph.plan.trainings.push(PlannedTraining {
+            node: before,
+            member: 0,
+            origin,
+            labels,
+            baseline,
+            timers: Vec::new(),
+        });
+    }
+    Ok(job)
 }
 
 /// Sets each training against the standard one most like it, under the same seed where there is one.

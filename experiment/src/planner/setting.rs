@@ -2,7 +2,7 @@
 
 use super::{ModelFacts, ModelFiles, cost, graph::Graph};
 use crate::data::splits::{self, Hub, Splits};
-use crate::methods::Task;
+use crate::methods::{Task, Training};
 use crate::plan::{Cell, Input, Labels, Origin, Role};
 use crate::rows::Example;
 use crate::sweep::{CLEAN, Sweep, Table, UNDEFENDED, Variant, task::TaskKeys};
@@ -53,6 +53,8 @@ pub struct Victim<'a> {
     pub selection: Option<usize>,
     pub trainings: Vec<usize>,
     pub snapshot: Option<usize>,
+    /// How it was trained, where that is known before the sweep runs.
+    pub training: Option<Training>,
 }
 
 impl<'a> TaskData<'a> {

@@ -2,7 +2,9 @@
 
 use super::command::CommandKeys;
 use super::source::Keys;
-use crate::methods::{Embeddings, Profile, Pwws, RewriteSource, Rewriting, Served, TriggerSearch, Viper};
+use crate::methods::{
+    Embeddings, Position, Profile, Pwws, RewriteSource, Rewriting, Served, Threat, TriggerSearch, Viper,
+};
 use crate::values::{Count, Share};
 use anyhow::Result;
 use schemars::JsonSchema;
@@ -17,6 +19,10 @@ pub struct AttackKeys {
     pub max_queries: Option<Count>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub test_rows: Option<Count>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub threat: Option<Threat>,
+    #[serde(skip_serializing_if = "Position::is_start")]
+    pub position: Position,
 }
 
 /// It serialises as the attack's `settings`.
@@ -50,6 +56,14 @@ pub enum Method {
 pub(super) struct Sampling {
     /// Attacks a seeded sample of so many test rows.
     test_rows: Option<Count>,
+    /// The default is "query" against a defence with no batch state, and "static" against the robust prefix.
+    threat: Option<Threat>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+pub(super) struct Placing {
+    #[serde(default)]
+    position: Position,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -143,9 +157,19 @@ const METHODS: [&str; 8] = ["pwws", "textbugger", "viper", "rewrite", "uat", "ty
 
 pub(super) fn decode(name: &str, mut keys: Keys) -> Result<AttackKeys> {
     let method = keys.method(name, &METHODS)?;
-    let Sampling { test_rows } = keys.group()?;
-    let Budget { max_queries } =
-        if ["uat", "typos", "file"].contains(&method) { Budget::default() } else { keys.group()? };
+    let (whole, is_search) = (keys.clone(), !["uat", "typos", "file"].contains(&method));
+    let Sampling { mut test_rows, threat } = keys.group()?;
+    let Budget { mut max_queries } = if is_search { keys.group()? } else { Budget::default() };
+    let Placing { position } = if method == "uat" { keys.group()? } else { Placing::default() };
+    if !is_search && threat.is_some_and(|threat| threat != Threat::Static) {
+        return Err(
+            whole.error("threat", &format!("`{method}` makes no search on a row, so cannot adapt; remove `threat`"))
+        );
+    }
+    // Every query of a robust prefix tunes a whole batch.
+    if threat == Some(Threat::Query) {
+        (test_rows, max_queries) = (test_rows.or(Some(Count(100))), max_queries.or(Some(Count(500))));
+    }
     let method = match method {
         "pwws" => Method::Pwws(keys.last_group()?),
         "textbugger" => {
@@ -164,7 +188,7 @@ pub(super) fn decode(name: &str, mut keys: Keys) -> Result<AttackKeys> {
         "file" => Method::File(keys.last_group()?),
         _ => Method::Command(keys.last_group()?),
     };
-    Ok(AttackKeys { method, max_queries, test_rows })
+    Ok(AttackKeys { method, max_queries, test_rows, threat, position })
 }
 
 fn trigger_search(mut keys: Keys) -> Result<TriggerSearch> {

@@ -9,7 +9,8 @@ use toml::de::{DeTable, DeValue};
 
 const MAX_VARIANTS: usize = 10_000;
 /// Keys whose one value is a list, or a table of lists.
-pub const HOLD_LISTS: [&str; 7] = ["labels", "grid", "ban", "triggers", "command", "files", "snapshots"];
+pub const HOLD_LISTS: [&str; 9] =
+    ["labels", "grid", "ban", "triggers", "command", "files", "snapshots", "stack", "drop"];
 
 type Value<'a> = Spanned<DeValue<'a>>;
 /// A value, and the `key=value` picks that led to it.

@@ -4,7 +4,7 @@ use crate::values::Positive;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-#[derive(Debug, Deserialize, Serialize, JsonSchema)]
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 pub struct CommandKeys {
     /// The program and its arguments, as a list or as one line. No shell runs it.
     #[schemars(with = "Words")]
@@ -24,7 +24,7 @@ enum Words {
     List(Vec<String>),
 }
 
-#[derive(Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(try_from = "Words")]
 pub struct CommandLine(pub Vec<String>);
 

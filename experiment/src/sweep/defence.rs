@@ -1,26 +1,93 @@
 //! `[defences.NAME]`
 
+use super::command::CommandKeys;
 use super::source::Keys;
+use super::{Table, Variant};
+use crate::guard::{Backoff, Changes, Crops};
 use crate::methods::{Centre, Collection, StepSearch, Tuning};
 use crate::values::{Count, NonNegative, Share};
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
+use itertools::Itertools;
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 const DEFAULT_GRID: [f64; 6] = [0.01, 0.02, 0.03, 0.05, 0.075, 0.1];
+const METHODS: [&str; 12] = [
+    "robust-prefix",
+    "fixed-robust-prefix",
+    "recommended",
+    "spellcheck",
+    "normalise",
+    "simplify",
+    "crop",
+    "encodings",
+    "augmentation",
+    "verify",
+    "command",
+    "stack",
+];
 
-/// The robust prefix.
-#[derive(Debug)]
+/// One or more parts, in the order in which a text meets them.
+#[derive(Clone, Debug)]
 pub struct Defence {
-    pub collection: Collection,
-    pub tuning: Tuning,
-    pub step_size: StepSize,
+    pub method: &'static str,
+    pub parts: Vec<Part>,
+    /// The defences that it is made of, until they have been looked up.
+    stack: Vec<String>,
 }
 
-#[derive(Debug)]
+/// It serialises as the defence's `settings`.
+#[derive(Clone, Debug, Serialize)]
+#[serde(tag = "method", rename_all = "kebab-case")]
+pub enum Part {
+    RobustPrefix(Robust),
+    FixedRobustPrefix {
+        #[serde(flatten)]
+        robust: Robust,
+        rows: usize,
+    },
+    Normalise(NormaliseKeys),
+    Spellcheck(SpellcheckKeys),
+    Simplify(SimplifyKeys),
+    Crop(CropKeys),
+    Encodings(WordList),
+    Augmentation(AugmentationKeys),
+    Verify(VerifyKeys),
+    Command(CommandKeys),
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Robust {
+    #[serde(flatten)]
+    pub tuning: Tuning,
+    #[serde(flatten)]
+    pub collection: Collection,
+    #[serde(flatten)]
+    pub step_size: StepSize,
+    #[serde(skip)]
+    pub controls: bool,
+}
+
+#[derive(Clone, Debug, Serialize)]
+#[serde(untagged)]
 pub enum StepSize {
-    Given(f64),
-    Chosen(StepSearch),
+    Given {
+        lr: f64,
+    },
+    Chosen {
+        choose: Choose,
+        #[serde(flatten)]
+        search: StepSearch,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum Choose {
+    /// One step size for all inputs.
+    One,
+    /// The best for each attack, as in the paper. A defender cannot do that.
+    PerAttack,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -28,8 +95,6 @@ pub(super) struct RobustKeys {
     /// The step size. Without it, one is chosen on the dev rows.
     lr: Option<NonNegative>,
     steps: Option<Count>,
-    /// Test rows that are tuned together. It changes the result.
-    batch: Option<Count>,
     /// How many of the first blocks the loss reads.
     blocks: Option<Count>,
     /// Of the singular values' sum, for the manifold.
@@ -43,40 +108,269 @@ pub(super) struct RobustKeys {
 }
 
 #[derive(Deserialize, JsonSchema)]
+pub(super) struct BatchKeys {
+    /// Test rows that are tuned together. It changes the result.
+    batch: Option<Count>,
+    /// Also runs it with a random offset, a random subspace, and shuffled, mixed and small batches.
+    #[serde(default)]
+    controls: bool,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct FixedKeys {
+    /// The training rows that the offset is tuned on, once.
+    rows: Option<Count>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
+pub struct WordList {
+    /// A file with more words to know, one on each line with or without its count.
+    pub words: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
+#[serde(default)]
+pub struct NormaliseKeys {
+    /// Also maps letters of other scripts that look like Latin ones.
+    pub look_alikes: bool,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
+#[serde(default)]
+pub struct SpellcheckKeys {
+    pub backoff: Backoff,
+    /// A file with more words to know, one on each line with or without its count.
+    pub words: Option<String>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
+#[serde(default)]
+pub struct SimplifyKeys {
+    /// A word that the training rows have fewer times is rare.
+    pub rare: Count,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
+#[serde(default)]
+pub struct CropKeys {
+    /// For each view of a text, how many of its first tokens are dropped.
+    pub drop: Vec<usize>,
+    /// Crops only where a dropped token is one that the training rows have fewer times. 0 always crops.
+    pub rare: u64,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
+#[serde(default)]
+pub struct AugmentationKeys {
+    pub attack: Augmenter,
+    /// The training rows that are attacked. The default is all.
+    pub rows: Option<Count>,
+    pub max_queries: Option<Count>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-enum Choose {
-    One,
+pub enum Augmenter {
+    #[default]
+    Pwws,
+    TextBugger,
+    /// Four copies of each row, with no query.
+    Typos,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
+pub struct VerifyKeys {
+    /// The default is "typos" behind robust encodings, and "synonyms" otherwise.
+    pub changes: Option<Changes>,
+    /// The most words that change at once. The default is 1, or for typos behind robust encodings all.
+    pub radius: Option<Count>,
+    /// Certifies a seeded sample of so many test rows.
+    pub test_rows: Option<Count>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct StackKeys {
+    /// Other defences of this sweep, or methods with their defaults, in the order in which a text meets them.
+    stack: Vec<String>,
+}
+
+impl Default for SimplifyKeys {
+    fn default() -> SimplifyKeys {
+        SimplifyKeys { rare: Count(2) }
+    }
+}
+
+impl Default for CropKeys {
+    fn default() -> CropKeys {
+        CropKeys { drop: vec![0, 3, 5], rare: 2 }
+    }
+}
+
+impl CropKeys {
+    pub fn crops(&self) -> Crops {
+        Crops { drop: self.drop.clone(), if_rarer_than: (self.rare > 0).then_some(self.rare) }
+    }
 }
 
 pub(super) fn decode(name: &str, mut keys: Keys) -> Result<Defence> {
-    keys.method(name, &["robust-prefix"])?;
+    let is_stack = keys.table.contains_key("stack") && !keys.table.contains_key("method");
+    let method = if is_stack { "stack" } else { keys.method(name, &METHODS)? };
+    let whole = keys.clone();
+    let parts = match method {
+        "stack" => return Ok(Defence { method, parts: Vec::new(), stack: keys.last_group::<StackKeys>()?.stack }),
+        "robust-prefix" => {
+            let BatchKeys { batch, controls } = keys.group()?;
+            vec![Part::RobustPrefix(robust(keys, batch, controls)?)]
+        }
+        "fixed-robust-prefix" => {
+            let rows = keys.group::<FixedKeys>()?.rows.unwrap_or(Count(64));
+            vec![Part::FixedRobustPrefix { robust: robust(keys, Some(rows), false)?, rows: rows.0 }]
+        }
+        "recommended" => recommended(keys.last_group()?),
+        "normalise" => vec![Part::Normalise(keys.last_group()?)],
+        "spellcheck" => vec![Part::Spellcheck(keys.last_group()?)],
+        "simplify" => vec![Part::Simplify(keys.last_group()?)],
+        "crop" => vec![Part::Crop(keys.last_group()?)],
+        "encodings" => vec![Part::Encodings(keys.last_group()?)],
+        "augmentation" => vec![Part::Augmentation(keys.last_group()?)],
+        "verify" => vec![Part::Verify(keys.last_group()?)],
+        _ => vec![Part::Command(keys.last_group()?)],
+    };
+    match &parts[..] {
+        [Part::Crop(crop)] if !(1..=16).contains(&crop.drop.len()) => {
+            Err(whole.error("drop", "`drop` must list 1 to 16 counts of tokens"))
+        }
+        _ => Ok(Defence { method, parts, stack: Vec::new() }),
+    }
+}
+
+/// Found by a search on dev rows, which docs/defences.md describes.
+fn recommended(WordList { words }: WordList) -> Vec<Part> {
+    vec![
+        Part::Normalise(NormaliseKeys { look_alikes: true }),
+        Part::Simplify(SimplifyKeys::default()),
+        Part::Spellcheck(SpellcheckKeys { backoff: Backoff::Pass, words }),
+        Part::Crop(CropKeys::default()),
+    ]
+}
+
+fn robust(mut keys: Keys, batch: Option<Count>, controls: bool) -> Result<Robust> {
     keys.rename("center", "centre");
-    let robust: RobustKeys = keys.clone().last_group()?;
-    let step_size = match robust.lr {
-        Some(_) if robust.choose.is_some() || robust.grid.is_some() || robust.max_clean_drop.is_some() => {
+    let RobustKeys { lr, steps, blocks, share, centre, choose, grid, max_clean_drop } = keys.clone().last_group()?;
+    let step_size = match lr {
+        Some(_) if choose.is_some() || grid.is_some() || max_clean_drop.is_some() => {
             let message =
                 "`lr` fixes the step size, so `choose`, `grid` and `max_clean_drop` do nothing; remove it or them";
             return Err(keys.error("lr", message));
         }
-        Some(lr) => StepSize::Given(lr.0),
+        Some(lr) => StepSize::Given { lr: lr.0 },
+        None if choose == Some(Choose::PerAttack) && max_clean_drop.is_some() => {
+            return Err(keys.error(
+                "max_clean_drop",
+                "a choice for each attack sets no limit on the clean loss; remove `max_clean_drop`",
+            ));
+        }
         None => {
-            let mut grid = robust.grid.unwrap_or(DEFAULT_GRID.map(NonNegative).into());
+            let (mut grid, choose) =
+                (grid.unwrap_or(DEFAULT_GRID.map(NonNegative).into()), choose.unwrap_or(Choose::One));
             grid.push(NonNegative(0.0));
             grid.sort_by(|a, b| a.0.total_cmp(&b.0));
             grid.dedup();
-            StepSize::Chosen(StepSearch { grid, max_clean_drop: robust.max_clean_drop.unwrap_or(Share(0.02)) })
+            let max_clean_drop = max_clean_drop.unwrap_or(Share(if choose == Choose::One { 0.02 } else { 1.0 }));
+            StepSize::Chosen { choose, search: StepSearch { grid, max_clean_drop } }
         }
     };
-    Ok(Defence {
-        collection: Collection {
-            blocks: robust.blocks.unwrap_or(Count(2)),
-            share: robust.share.unwrap_or(Share(0.99)),
-        },
+    Ok(Robust {
+        collection: Collection { blocks: blocks.unwrap_or(Count(2)), share: share.unwrap_or(Share(0.99)) },
         tuning: Tuning {
-            steps: robust.steps.unwrap_or(Count(10)),
-            batch: robust.batch.unwrap_or(Count(64)),
-            centre: robust.centre.unwrap_or(Centre::Batch),
+            steps: steps.unwrap_or(Count(10)),
+            batch: batch.unwrap_or(Count(64)),
+            centre: centre.unwrap_or(Centre::Batch),
         },
         step_size,
+        controls,
     })
+}
+
+/// Gives each stack the parts of its members, and a variant for each combination of theirs.
+pub(super) fn resolve_stacks(
+    tables: &mut [Table<Defence>],
+    with_defaults: impl Fn(&str) -> Result<Defence>,
+) -> Result<()> {
+    for index in 0..tables.len() {
+        let mut variants = Vec::new();
+        for Variant { label, keys } in &tables[index].variants {
+            let member = |name: &String| -> Result<Vec<(String, Vec<Part>)>> {
+                let own = tables.iter().find(|table| table.name == *name);
+                let own =
+                    own.map(|table| table.variants.iter().map(|it| (it.label.clone(), it.keys.clone())).collect());
+                let unknown = || format!("`{name}` is no defence of this sweep, and no method that needs no key");
+                let all: Vec<_> = own.map_or_else(
+                    || with_defaults(name).map(|it| vec![(String::new(), it)]).ok().with_context(unknown),
+                    Ok,
+                )?;
+                ensure!(
+                    all.iter().all(|(_, it)| it.method != "stack"),
+                    "`{name}` is a stack itself; list its members here"
+                );
+                Ok(all.into_iter().map(|(label, defence)| (label, defence.parts)).collect())
+            };
+            let members: Vec<_> =
+                keys.stack.iter().map(member).try_collect().with_context(|| tables[index].place.clone())?;
+            for members in members.into_iter().multi_cartesian_product() {
+                let label = [label]
+                    .into_iter()
+                    .chain(members.iter().map(|(label, _)| label))
+                    .filter(|it| !it.is_empty())
+                    .join(" ");
+                let parts =
+                    keys.parts.iter().cloned().chain(members.into_iter().flat_map(|(_, parts)| parts)).collect();
+                let keys = Defence { method: keys.method, parts, stack: Vec::new() };
+                keys.check().with_context(|| tables[index].place.clone())?;
+                variants.push(Variant { label, keys });
+            }
+        }
+        tables[index].variants = variants;
+    }
+    Ok(())
+}
+
+impl Defence {
+    pub fn robust(&self) -> Option<&Robust> {
+        self.parts.iter().find_map(|part| match part {
+            Part::RobustPrefix(robust) | Part::FixedRobustPrefix { robust, .. } => Some(robust),
+            _ => None,
+        })
+    }
+
+    pub fn needs_dev_rows(&self) -> bool {
+        self.robust().is_some_and(|robust| matches!(robust.step_size, StepSize::Chosen { .. }))
+    }
+
+    /// A stack's are its last robust part's, with all its parts beside them.
+    pub fn settings(&self) -> serde_json::Value {
+        let mut settings = match (&self.parts[..], self.robust()) {
+            ([only], _) if self.method != "stack" => return serde_json::json!(only),
+            (_, robust) => robust.map_or(serde_json::json!({}), |robust| serde_json::json!(robust)),
+        };
+        (settings["method"], settings["parts"]) = (self.method.into(), serde_json::json!(self.parts));
+        settings
+    }
+
+    fn check(&self) -> Result<()> {
+        let count = |is: fn(&Part) -> bool| self.parts.iter().filter(|part| is(part)).count();
+        ensure!(!self.parts.is_empty(), "`stack` is empty; list the defences to combine");
+        ensure!(
+            count(|it| matches!(it, Part::RobustPrefix(_) | Part::FixedRobustPrefix { .. })) <= 1
+                && count(|it| matches!(it, Part::RobustPrefix(_) | Part::Crop(_))) <= 1
+                && count(|it| matches!(it, Part::Augmentation(_))) <= 1
+                && count(|it| matches!(it, Part::Verify(_))) <= 1,
+            "a stack may hold one robust prefix, one crop, one augmentation and one `verify`, and no crop with a tuned prefix"
+        );
+        ensure!(
+            count(|it| matches!(it, Part::RobustPrefix(_) | Part::Verify(_))) <= 1,
+            "the robust prefix's answer depends on its batch, so it has no certificate; use `fixed-robust-prefix`"
+        );
+        Ok(())
+    }
 }

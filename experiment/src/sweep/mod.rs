@@ -121,7 +121,7 @@ impl Sweep {
             .try_for_each(|section| rest.take_table(section).map(drop))?;
         let top: TopKeys = rest.last_group()?;
         let seeds = |listed: Option<Vec<u32>>| listed.unwrap_or(vec![1]).into_iter().map(u64::from).collect();
-        let sweep = Sweep {
+        let mut sweep = Sweep {
             name: top.name.unwrap_or_else(|| path.file_stem().unwrap_or_default().to_string_lossy().into_owned()),
             text: text.into(),
             path: path.into(),
@@ -136,6 +136,9 @@ impl Sweep {
             attacks: root.tables("attacks", |name, keys| read_table(name, keys, attack::decode))?,
             defences: root.tables("defences", |name, keys| read_table(name, keys, defence::decode))?,
         };
+        defence::resolve_stacks(&mut sweep.defences, |method| {
+            defence::decode(method, Source { path, text: "" }.root()?)
+        })?;
         sweep.check()?;
         Ok(sweep)
     }
@@ -152,7 +155,7 @@ impl Sweep {
         let mut defences = self.defences.iter().flat_map(|table| &table.variants);
         prefixes.any(|it| matches!(it.keys, prefix::PrefixKeys::Trained(_)))
             || attacks.any(|it| matches!(it.keys.method, attack::Method::SearchedTriggers(_)))
-            || defences.any(|it| matches!(it.keys.step_size, defence::StepSize::Chosen(_)))
+            || defences.any(|it| it.keys.needs_dev_rows())
     }
 
     fn check(&self) -> Result<()> {

@@ -30,7 +30,7 @@ pub fn schema() -> Value {
         ("textbugger", search(vec![keys_of::<attack::TextBuggerKeys>()])),
         ("viper", search(vec![keys_of::<Viper>(), keys_of::<attack::ProfileKey>()])),
         ("rewrite", search(vec![keys_of::<attack::RewriteKeys>()])),
-        ("uat", vec![keys_of::<attack::TriggerKeys>(), keys_of::<GivenTriggers>()]),
+        ("uat", vec![keys_of::<attack::TriggerKeys>(), keys_of::<GivenTriggers>(), keys_of::<attack::Placing>()]),
         ("typos", vec![keys_of::<attack::TyposKeys>()]),
         ("file", vec![keys_of::<Files>()]),
         ("command", search(vec![keys_of::<CommandKeys>()])),
@@ -43,7 +43,26 @@ pub fn schema() -> Value {
     properties.insert("tasks".into(), json!({ "type": "object", "additionalProperties": tasks }));
     properties.insert("prefixes".into(), section(&prefixes));
     properties.insert("attacks".into(), section(&attacks));
-    properties.insert("defences".into(), section(&[("robust-prefix", vec![keys_of::<defence::RobustKeys>()])]));
+    let defences = [
+        ("robust-prefix", vec![keys_of::<defence::RobustKeys>(), keys_of::<defence::BatchKeys>()]),
+        ("fixed-robust-prefix", vec![keys_of::<defence::RobustKeys>(), keys_of::<defence::FixedKeys>()]),
+        ("recommended", vec![keys_of::<defence::WordList>()]),
+        ("spellcheck", vec![keys_of::<defence::SpellcheckKeys>()]),
+        ("normalise", vec![keys_of::<defence::NormaliseKeys>()]),
+        ("simplify", vec![keys_of::<defence::SimplifyKeys>()]),
+        ("crop", vec![keys_of::<defence::CropKeys>()]),
+        ("encodings", vec![keys_of::<defence::WordList>()]),
+        ("augmentation", vec![keys_of::<defence::AugmentationKeys>()]),
+        ("verify", vec![keys_of::<defence::VerifyKeys>()]),
+        ("command", vec![keys_of::<CommandKeys>()]),
+        ("stack", vec![keys_of::<defence::StackKeys>()]),
+    ];
+    // A table with `stack` needs no method.
+    let (mut defences, stack) = (section(&defences), table(&[keys_of::<defence::StackKeys>()]));
+    let named = defences["additionalProperties"].take();
+    defences["additionalProperties"] =
+        json!({ "if": { "required": ["stack"], "not": { "required": ["method"] } }, "then": stack, "else": named });
+    properties.insert("defences".into(), defences);
     json!({
         "$schema": "http://json-schema.org/draft-07/schema#", "title": "prefixlab sweep", "type": "object",
         "required": ["model", "tasks", "prefixes"], "properties": properties, "additionalProperties": false,

@@ -112,7 +112,7 @@ pub async fn robustness_by_cost(selection: &Selection<'_>, grid: &Grid) -> Resul
     }
     let sql = "
         WITH defences AS MATERIALIZED (
-            SELECT job, device, max(collection_seconds + choice_seconds) AS seconds FROM all_defence_costs WHERE SELECTED GROUP BY 1, 2),
+            SELECT job, device, max(collection_seconds + choice_seconds + setup_seconds) AS seconds FROM all_defence_costs WHERE SELECTED GROUP BY 1, 2),
         trainings AS MATERIALIZED (SELECT job, device, training_seconds FROM all_result_costs WHERE SELECTED AND attack = 'clean')
         SELECT job, device, training_seconds + iif(r.defence = 'none', 0, d.seconds) + r.seconds AS seconds
         FROM trainings JOIN (SELECT job, defence, seconds FROM all_results WHERE SELECTED) r USING (job)
@@ -122,8 +122,15 @@ pub async fn robustness_by_cost(selection: &Selection<'_>, grid: &Grid) -> Resul
     let seconds: HashMap<_, _> = costs.iter().map(|cost| (&cost.job, cost.seconds)).collect();
 
     // Only attacks that every row has met, or the means could not be compared.
-    let rows = grid.rows.iter().filter(|row| row.cells().any(|cell| seconds.contains_key(&cell.job))).collect_vec();
-    let is_common = |&column: &usize| rows.iter().all(|row| row.spots[column].score(Metric::Accuracy).is_some());
+    let rows = grid
+        .rows
+        .iter()
+        .filter(|row| !grid.is_useless(row) && row.cells().any(|cell| seconds.contains_key(&cell.job)))
+        .collect_vec();
+    let is_common = |&column: &usize| {
+        rows.iter()
+            .all(|row| row.spots[column].score(Metric::Accuracy).is_some() && row.spots[column].0[0].role == "test")
+    };
     let attacks =
         (0..grid.columns.len()).filter(|&column| grid.columns[column] != CLEAN).filter(is_common).collect_vec();
     if attacks.is_empty() || rows.len() < 2 {

@@ -1,11 +1,15 @@
-use super::{Job, victim::Victim};
+use super::Job;
+use super::victim::{Victim, labelled};
+use crate::defended::{Defended, vocabulary};
 use anyhow::Result;
 use itertools::Itertools;
-use prefixlab_engine::manifold::Manifold;
-use prefixlab_engine::robust::RobustPrefix;
-use prefixlab_experiment::job::{MANIFOLD, ROWS, SCORED, STEP_SIZE};
+use prefixlab_engine::prefix::Prefix;
+use prefixlab_experiment::guard::{Back, Control, Guard};
+use prefixlab_experiment::job::{CLEAN, PREFIX, ROWS, SCORED};
 use prefixlab_experiment::methods::{Task, Tuning};
 use prefixlab_experiment::rows::{Example, Scored};
+use prefixlab_experiment::{data, rows::Status};
+use std::collections::HashSet;
 
 pub fn plain(job: &mut Job, task: &Task) -> Result<()> {
     let (victim, examples): (_, Vec<Example>) = (Victim::of(job, task)?, job.json(ROWS)?);
@@ -18,47 +22,83 @@ pub fn plain(job: &mut Job, task: &Task) -> Result<()> {
     victim.deliver(&rows, job)
 }
 
-pub fn robust(job: &mut Job, task: &Task, tuning: Tuning, lr: Option<f64>, shard: usize, shards: usize) -> Result<()> {
-    let (victim, all): (_, Vec<Scored>) = (Victim::of(job, task)?, job.shards(SCORED)?);
-    let defence = robust_prefix(job, &victim, tuning, lr)?;
+pub fn defended(
+    job: &mut Job,
+    task: &Task,
+    guard: &Guard,
+    has_plain_prefix: bool,
+    (shard, shards): (usize, usize),
+) -> Result<()> {
+    let (victim, mut all) = (Victim::of(job, task)?, job.rows(SCORED)?);
+    let vocabulary = vocabulary(guard, &|name| job.bytes(name))?;
+    let defended = Defended::new(&victim, guard, &vocabulary, &|name| job.bytes(name), job.task)?;
+    if let Back::Tuned { control: Some(Control::Mixed(per_cent)), .. } = guard.back {
+        all = mixed(all, job.rows(CLEAN)?, per_cent);
+    }
     job.start_computing();
 
-    let inputs = by_length(&victim, all)?;
-    let batches = tuning.batches(inputs.len()).into_iter().enumerate().skip(shard).step_by(shards).collect_vec();
-    let rows = batches
-        .iter()
-        .flat_map(|(number, rows)| inputs[rows.clone()].iter().map(move |(_, row)| (row.clone(), *number)));
-    let mut rows = rows.collect_vec();
-    // With no step the defence is off, and scoring again could only let rounding undo an attack.
-    if let Some(defence) = &defence {
-        let batches = batches.into_iter().map(|(_, rows)| inputs[rows].iter().map(|(ids, _)| &ids[..]).collect());
-        let probabilities = defence.classify(&batches.collect_vec(), &|share| job.task.advance(share))?;
-        rows.iter_mut().zip(probabilities).for_each(|((row, _), probabilities)| row.probabilities = probabilities);
+    let inputs = defended.encode(&all)?;
+    let (numbers, batches): (Vec<_>, Vec<_>) =
+        defended.batches(&inputs).into_iter().enumerate().skip(shard).step_by(shards).unzip();
+    let is_bare = has_plain_prefix && defended.robust.is_none() && !matches!(guard.back, Back::Crops(_));
+    let is_off = is_bare && guard.fronts.is_empty();
+    let mut probabilities =
+        if is_off { Vec::new() } else { defended.classify(&inputs, &batches, &|share| job.task.advance(share))? }
+            .into_iter();
+    let mut rows = Vec::new();
+    for (number, place) in
+        numbers.into_iter().zip(&batches).flat_map(|(number, batch)| batch.iter().map(move |&place| (number, place)))
+    {
+        let (mut row, scored) = (all[place].clone(), probabilities.next());
+        // An attack stops just past the boundary. Where the defence changed nothing, rounding must not undo it.
+        let was_fooled = row.attack.as_ref().is_some_and(|attack| attack.status == Status::Success);
+        let is_unchanged = is_bare && was_fooled && victim.encode(&row)?.ids == inputs[place].ids;
+        row.probabilities = scored.filter(|_| !is_unchanged).unwrap_or(row.probabilities);
+        rows.push((row, number));
     }
+    deliver_batches(job, &defended, rows)
+}
+
+/// Each row comes with the number of its batch.
+pub fn deliver_batches(job: &mut Job, defended: &Defended, rows: Vec<(Scored, usize)>) -> Result<()> {
     let (rows, batches): (Vec<_>, Vec<_>) = rows.into_iter().sorted_by_key(|(row, _)| row.example.row).unzip();
-    victim.deliver(&rows, job)?;
-    for (prediction, batch) in job.report.predictions.iter_mut().zip(batches) {
-        prediction.batch = (defence.is_some() && tuning.batch.0 > 1).then_some(batch);
-    }
+    defended.victim.deliver(&rows, job)?;
+    let is_shared = defended.robust.is_some() && defended.guard.tuning().is_some_and(|tuning| tuning.batch.0 > 1);
+    job.report
+        .predictions
+        .iter_mut()
+        .zip(batches)
+        .for_each(|(prediction, batch)| prediction.batch = is_shared.then_some(batch));
     Ok(())
 }
 
-/// `None` if its step size is 0.
-pub fn robust_prefix<'a>(
-    job: &Job,
-    victim: &'a Victim,
-    tuning: Tuning,
-    lr: Option<f64>,
-) -> Result<Option<RobustPrefix<'a>>> {
-    let lr = lr.map_or_else(|| job.json(STEP_SIZE), Ok)?;
-    let manifold = Manifold::parse(&job.bytes(MANIFOLD)?, &victim.loaded.model, victim.loaded.weights())?;
-    (lr > 0.0).then(|| RobustPrefix::new(&victim.classifier, &victim.prefix, &manifold, tuning, lr)).transpose()
+/// A seeded share of the rows attacked, and the rest clean.
+fn mixed(attacked: Vec<Scored>, clean: Vec<Scored>, per_cent: u64) -> Vec<Scored> {
+    let examples = clean.iter().map(|row| row.example.clone()).collect_vec();
+    let chosen: HashSet<u32> =
+        data::draw(&examples, per_cent).take(examples.len() * per_cent as usize / 100).map(|it| it.row).collect();
+    attacked
+        .into_iter()
+        .zip(clean)
+        .map(|(attacked, clean)| if chosen.contains(&clean.example.row) { attacked } else { clean })
+        .collect()
 }
 
-/// The rows with their tokens, in the order from which batches are cut.
-pub fn by_length(victim: &Victim, rows: Vec<Scored>) -> Result<Vec<(Vec<u32>, Scored)>> {
-    let mut inputs: Vec<_> =
-        rows.into_iter().map(|row| victim.encode(&row).map(|input| (input.ids, row))).try_collect()?;
-    inputs.sort_by_key(|(ids, row)| (ids.len(), row.example.row));
-    Ok(inputs)
+/// Tunes the robust prefix once, on clean training rows, and keeps the result as a prefix.
+pub fn fix(job: &mut Job, task: &Task, tuning: Tuning, lr: Option<f64>) -> Result<()> {
+    let (victim, examples): (_, Vec<Example>) = (Victim::of(job, task)?, job.json(ROWS)?);
+    let guard = Guard { fronts: Vec::new(), back: Back::Tuned { tuning, lr, control: None } };
+    let vocabulary = vocabulary(&guard, &|name| job.bytes(name))?;
+    let defended = Defended::new(&victim, &guard, &vocabulary, &|name| job.bytes(name), job.task)?;
+    job.start_computing();
+    let rows = labelled(&victim.encoder, &examples, &[])?;
+    let batch = [rows.iter().map(|row| &row.input.ids[..]).collect()];
+    let tuned =
+        defended.robust.as_ref().map(|robust| robust.tune(&batch, &|share| job.task.advance(share))).transpose()?;
+    let prefix = Prefix {
+        keys_values: tuned.map_or_else(|| victim.prefix.keys_values.shallow_clone(), |it| it.contexts),
+        ..victim.prefix
+    };
+    job.output(PREFIX, prefix.to_file().to_bytes(victim.loaded.weights())?);
+    Ok(())
 }

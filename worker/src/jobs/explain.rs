@@ -1,5 +1,5 @@
-use super::evaluate::{by_length, robust_prefix};
 use super::{Job, victim::Victim};
+use crate::defended::{Defended, vocabulary};
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use prefixlab_engine::attention_maps::{Maps, maps};
@@ -7,8 +7,8 @@ use prefixlab_engine::prefix::Prefix;
 use prefixlab_engine::robust::RobustPrefix;
 use prefixlab_experiment::behaviour::{self, Explanation, Panel, Subject, rescaled};
 use prefixlab_experiment::job::SCORED;
-use prefixlab_experiment::methods::{Task, Tuning};
 use prefixlab_experiment::rows::{Attacked, Example, Scored, Status, argmax};
+use prefixlab_experiment::{guard::Guard, methods::Task};
 use prefixlab_models::Encoded;
 
 /// Stands for the place of a typed text, which is in no file.
@@ -16,9 +16,10 @@ const TYPED: u32 = 0;
 /// Examples are the successes whose clean text is nearest to this many words, since their maps can be read.
 const READABLE_WORDS: usize = 6;
 
-pub fn explain(job: &mut Job, task: &Task, tuning: Option<Tuning>, lr: Option<f64>, subject: &Subject) -> Result<()> {
-    let (victim, mut rows): (_, Vec<Scored>) = (Victim::of(job, task)?, job.shards(SCORED)?);
-    let defence = tuning.map(|tuning| robust_prefix(job, &victim, tuning, lr)).transpose()?.flatten();
+pub fn explain(job: &mut Job, task: &Task, guard: &Guard, subject: &Subject) -> Result<()> {
+    let (victim, mut rows, vocabulary) =
+        (Victim::of(job, task)?, job.rows(SCORED)?, vocabulary(guard, &|name| job.bytes(name))?);
+    let defended = Defended::new(&victim, guard, &vocabulary, &|name| job.bytes(name), job.task)?;
     job.start_computing();
 
     if let Subject::Typed { clean, attacked, trigger, others } = subject {
@@ -32,6 +33,7 @@ pub fn explain(job: &mut Job, task: &Task, tuning: Option<Tuning>, lr: Option<f6
         let attack = Attacked {
             text: attacked.clone(),
             trigger,
+            position: Default::default(),
             status: Status::Failed,
             queries: 0,
             edits: Vec::new(),
@@ -40,17 +42,17 @@ pub fn explain(job: &mut Job, task: &Task, tuning: Option<Tuning>, lr: Option<f6
         let example = Example { row: TYPED, label: 0, text: clean.clone(), others: others.clone() };
         rows.push(Scored { example, attack: Some(attack), probabilities: Vec::new(), cut: false });
     }
-    let inputs = by_length(&victim, rows)?;
-    let batches = match tuning.filter(|_| defence.is_some()) {
-        Some(tuning) => tuning.batches(inputs.len()),
-        None => (0..inputs.len()).map(|row| row..row + 1).collect(),
-    };
+    let encoded = defended.encode(&rows)?;
+    let order = defended.batches(&encoded);
+    let inputs = order.iter().flatten().map(|&place| (encoded[place].ids.clone(), rows[place].clone())).collect_vec();
+    let batches =
+        order.iter().scan(0, |end, batch| Some(std::mem::replace(end, *end + batch.len())..*end)).collect_vec();
     let place_of = |row: u32| {
         let place = inputs.iter().position(|(_, it)| it.example.row == row);
         let some = inputs.iter().map(|(_, it)| it.example.row).k_smallest(5).join(", ");
         place.with_context(|| format!("row {row} is not among this attack's test rows; try one of {some}"))
     };
-    let explainer = Explainer { victim: &victim, defence: defence.as_ref(), job };
+    let explainer = Explainer { victim: &victim, defence: defended.robust.as_ref(), job };
 
     let chosen = match subject {
         Subject::Row(row) => vec![place_of(*row)?],

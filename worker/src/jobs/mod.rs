@@ -1,5 +1,6 @@
 //! Turns each kind of job into calls of the engine.
 
+mod adapt;
 mod attack;
 mod choose;
 mod collect;
@@ -7,6 +8,8 @@ mod evaluate;
 mod explain;
 mod rewrite;
 mod search;
+mod searcher;
+mod texts;
 mod train;
 pub mod victim;
 
@@ -19,6 +22,7 @@ use prefixlab_experiment::job::{FILE, Spec, numbered};
 use prefixlab_experiment::plan::{Named, json};
 use prefixlab_experiment::program::Program;
 use prefixlab_experiment::report::Report;
+use prefixlab_experiment::rows::Scored;
 use prefixlab_proto::Measures;
 use serde::{Serialize, de::DeserializeOwned};
 use std::cell::Cell;
@@ -34,8 +38,18 @@ pub fn run(spec: &Spec, job: &mut Job) -> Result<()> {
         Spec::Rewrite { rewriting, seed } => rewrite::candidates(job, rewriting, *seed),
         Spec::Attack { task, attack } => attack::attack(job, task, attack),
         Spec::Evaluate { task } => evaluate::plain(job, task),
-        Spec::Defend { task, tuning, lr, shard, shards } => evaluate::robust(job, task, *tuning, *lr, *shard, *shards),
-        Spec::Explain { task, tuning, lr, subject } => explain::explain(job, task, *tuning, *lr, subject),
+        Spec::Defend { task, guard, has_plain_prefix, shard, shards } => {
+            evaluate::defended(job, task, guard, *has_plain_prefix, (*shard, *shards))
+        }
+        Spec::Adapt { task, guard, search, max_queries, threat, shard, shards } => {
+            adapt::adapt(job, task, guard, (search, *max_queries), *threat, (*shard, *shards))
+        }
+        Spec::Fix { task, tuning, lr } => evaluate::fix(job, task, *tuning, *lr),
+        Spec::Words { clusters } => texts::words(job, *clusters),
+        Spec::Transform { fronts } => texts::transform(job, fronts),
+        Spec::Augment { seed } => texts::augment(job, *seed),
+        Spec::Worst { labels, cells } => texts::worst_case(job, labels, *cells),
+        Spec::Explain { task, guard, subject } => explain::explain(job, task, guard, subject),
         Spec::Choose { search, attacks } => choose::step_size(job, search, *attacks),
     }
 }
@@ -43,7 +57,7 @@ pub fn run(spec: &Spec, job: &mut Job) -> Result<()> {
 /// What to lower when memory runs out even in the smallest packs.
 pub fn memory_remedy(spec: &Spec) -> &'static str {
     match spec {
-        Spec::Defend { .. } => {
+        Spec::Defend { .. } | Spec::Adapt { .. } => {
             "out of memory; lower the defence's `batch` or `blocks`, or use a device with more memory"
         }
         Spec::Train { members, .. } if members.len() > 1 => {
@@ -147,6 +161,13 @@ impl<'a> Job<'a> {
     fn shards<T: DeserializeOwned>(&self, name: &str) -> Result<Vec<T>> {
         let names = (0..).map(|shard| numbered(name, &[shard])).take_while(|name| self.has(name));
         itertools::process_results(names.map(|name| self.json::<Vec<T>>(&name)), |shards| shards.flatten().collect())
+    }
+
+    /// The same for scored rows, in the order of their file.
+    fn rows(&self, name: &str) -> Result<Vec<Scored>> {
+        let mut rows: Vec<Scored> = self.shards(name)?;
+        rows.sort_by_key(|row| row.example.row);
+        Ok(rows)
     }
 
     fn program_files(&self, program: &Program) -> Result<Vec<Vec<u8>>> {

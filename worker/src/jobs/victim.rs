@@ -35,7 +35,14 @@ impl<'a> Victim<'a> {
 
     /// The row as it now stands, attacked or not.
     pub fn encode(&self, row: &Scored) -> Result<Encoded> {
-        self.encoder.encode(row.text(), &row.example.others, row.trigger())
+        self.encode_as(row, row.text(), &row.example.others)
+    }
+
+    /// The same with other texts in its place.
+    pub fn encode_as(&self, row: &Scored, text: &str, others: &[String]) -> Result<Encoded> {
+        let mut input = self.encoder.encode(text, others, row.trigger())?;
+        input.place_trigger(row.attack.as_ref().map(|attack| attack.position).unwrap_or_default());
+        Ok(input)
     }
 
     /// Gives the rows new probabilities.

@@ -1,0 +1,111 @@
+//! Robust encodings (Jones et al., 2020), with connected components as clusters.
+
+use super::Vocabulary;
+use crate::words::{Draft, Layout, is_word};
+use itertools::Itertools;
+use std::collections::{BTreeSet, HashMap};
+
+const MOST_WORDS: usize = 100_000;
+/// No word is this long, and the ball of one grows with its square.
+const LONGEST_WORD: usize = 40;
+const PLACEHOLDER: &str = "_";
+
+/// The word, and every result of one insertion, deletion, substitution or adjacent swap that keeps both its ends.
+pub fn typo_ball(word: &str) -> BTreeSet<String> {
+    let letters = word.chars().collect_vec();
+    let mut ball = BTreeSet::from([word.to_string()]);
+    let mut add = |before: usize, middle: &[char], after: usize| {
+        ball.insert([&letters[..before], middle, &letters[after..]].concat().iter().collect())
+    };
+    for at in (1..letters.len()).filter(|_| letters.len() <= LONGEST_WORD) {
+        let is_inner = at + 1 < letters.len();
+        for new in 'a'..='z' {
+            add(at, &[new], at);
+            add(at, &[if is_inner { new } else { letters[at] }], at + 1);
+        }
+        if is_inner {
+            add(at, &[], at + 1);
+        }
+        if at + 2 < letters.len() {
+            add(at, &[letters[at + 1], letters[at]], at + 2);
+        }
+    }
+    ball
+}
+
+fn ends(word: &str) -> (Option<char>, Option<char>) {
+    (word.chars().next(), word.chars().next_back())
+}
+
+/// For each of the commonest words, the commonest of those that a chain of overlapping balls links it to.
+pub fn clusters(counts: &[(String, u64)]) -> Vec<u32> {
+    fn root(parents: &[u32], word: u32) -> u32 {
+        std::iter::successors(Some(word), |&it| Some(parents[it as usize]).filter(|&parent| parent != it))
+            .last()
+            .unwrap_or(word)
+    }
+    let words = &counts[..counts.len().min(MOST_WORDS)];
+    let mut parents = (0..words.len() as u32).collect_vec();
+    // A ball keeps both ends, so only words with the same ends can meet.
+    for group in (0..words.len() as u32).into_group_map_by(|&rank| ends(&words[rank as usize].0)).into_values() {
+        let mut owners = HashMap::new();
+        for (rank, typo) in group
+            .into_iter()
+            .flat_map(|rank| typo_ball(&words[rank as usize].0).into_iter().map(move |typo| (rank, typo)))
+        {
+            let (a, b) = (root(&parents, rank), root(&parents, *owners.entry(typo).or_insert(rank)));
+            (parents[a.max(b) as usize], parents[rank as usize]) = (a.min(b), a.min(b));
+        }
+    }
+    (0..words.len() as u32).map(|rank| root(&parents, rank)).collect()
+}
+
+pub struct Encoder<'a> {
+    vocabulary: &'a Vocabulary,
+    by_ends: HashMap<(Option<char>, Option<char>), Vec<usize>>,
+}
+
+impl<'a> Encoder<'a> {
+    pub fn new(vocabulary: &'a Vocabulary) -> Encoder<'a> {
+        Encoder {
+            vocabulary,
+            by_ends: (0..vocabulary.words.clusters.len()).into_group_map_by(|&rank| ends(vocabulary.word(rank))),
+        }
+    }
+
+    pub fn encode(&self, text: &str) -> String {
+        let text = text.to_lowercase();
+        let clean = Draft::new(&text, Layout::Original);
+        let mut draft = clean.clone();
+        clean
+            .tokens()
+            .into_iter()
+            .enumerate()
+            .filter(|(_, token)| is_word(token))
+            .for_each(|(index, word)| draft.replace(&[index], self.word(word)));
+        draft.text()
+    }
+
+    /// What stands for a lower-cased word.
+    pub fn word(&self, word: &str) -> &'a str {
+        let (vocabulary, clusters) = (self.vocabulary, &self.vocabulary.words.clusters);
+        let is_near = |other: &str| {
+            other.len().abs_diff(word.len()) <= 4
+                && strsim::osa_distance(other, word) == 1
+                && typo_ball(other).contains(word)
+        };
+        let near = || self.by_ends.get(&ends(word))?.iter().copied().find(|&rank| is_near(vocabulary.word(rank)));
+        let rank = vocabulary.rank(word).filter(|&rank| rank < clusters.len()).or_else(near);
+        rank.map_or(PLACEHOLDER, |rank| vocabulary.word(clusters[rank] as usize))
+    }
+
+    /// One typo of the word for each other encoding that its typos can reach.
+    pub fn escapes(&self, word: &str) -> Vec<String> {
+        let word = word.to_lowercase();
+        if self.vocabulary.rank(&word).is_some_and(|rank| rank < self.vocabulary.words.clusters.len()) {
+            return Vec::new();
+        }
+        let own = self.word(&word);
+        typo_ball(&word).into_iter().filter(|typo| self.word(typo) != own).unique_by(|typo| self.word(typo)).collect()
+    }
+}
