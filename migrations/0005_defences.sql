@@ -81,7 +81,8 @@ defences AS MATERIALIZED (
                SELECT total(seconds) FROM cells WHERE revision = c.revision AND job IN (
                    SELECT one.value FROM cells trial, json_each(json_array(trial.job, trial.undefended)) one
                    WHERE (trial.revision, trial.collection, trial.defence) = (c.revision, c.collection, c.defence)
-                       AND trial.role = 'dev'))) AS choice_seconds
+                       AND trial.role = 'dev'
+                       AND json_remove(trial.settings -> '$.defence', '$.lr') = json_remove(c.settings -> '$.defence', '$.lr')))) AS choice_seconds
     FROM _cells c
     CROSS JOIN _job_seconds own ON own.revision = c.revision AND own.job = c.job
     WHERE c.role = 'test' AND c.attack = 'clean' AND c.undefended IS NOT NULL AND c.rows IS NOT NULL

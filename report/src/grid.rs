@@ -298,6 +298,7 @@ impl Grid {
             .join(", ");
         let searched =
             self.cells().filter(|cell| cell.has_searched_triggers == 1).map(|cell| &cell.attack).unique().join(", ");
+        let has = |is: fn(&Cell) -> bool| self.cells().any(is);
         let missing = self.cells().filter(|cell| cell.accuracy.is_none()).count();
         let notes = [
             (!rows.is_empty()).then(|| {
@@ -311,12 +312,19 @@ impl Grid {
             (!profiles.is_empty()).then(|| format!("Profiles: {profiles}.")),
             (!searched.is_empty())
                 .then(|| format!("The test rows were held out from the search for triggers: {searched}.")),
-            threats
-                .into_iter()
-                .contains("static")
-                .then(|| "The threat is static: the attacks did not see the defence.".into()),
-            self.cells()
-                .any(|cell| cell.transferred == 1)
+            threats.contains(&"static").then(|| match threats.len() {
+                1 => "The threat is static: the attacks did not see the defence.".into(),
+                _ => "With no mark the threat is static: the attack did not see the defence.".into(),
+            }),
+            threats.contains(&"query").then(|| "q: the attack queried through the defence.".into()),
+            threats.contains(&"transfer").then(|| "t: the attack was made for the defence's prefix, held fixed.".into()),
+            has(|cell| cell.per_attack == 1).then(|| "‡ The step size was chosen knowing the attack.".into()),
+            has(|cell| cell.role == "worst").then(|| "The worst case is the rows that are right when clean and under every attack.".into()),
+            has(|cell| cell.role == "certificate").then(|| "Certified rows are right under every text within that many changes.".into()),
+            self.rows.iter().any(|row| self.is_useless(row)).then(|| {
+                "A useless defence is no better than the commonest label on clean rows, so its accuracy under attack means nothing.".into()
+            }),
+            has(|cell| cell.transferred == 1)
                 .then(|| "† Transferred: the attack was not made for this prefix.".into()),
             (missing > 0).then(|| format!("… {missing} cells are not finished; `prefixlab status` says why.")),
         ];

@@ -97,3 +97,18 @@ fn a_manifold_of_another_model_is_refused_with_expected_and_found() {
     assert!(refusal(&wider, own).contains("expected [64, rank], found [48, "));
     assert!(refusal(&world, other).contains(&format!("expected {other:.12}, found {own:.12}")));
 }
+
+#[test]
+fn the_random_offset_has_the_tuned_ones_size_in_each_layer_and_another_direction() {
+    let world = World::tiny(Kernels::Cpu, Precision::F32);
+    let (classifier, prefix) = (Classifier::new(&world.model, &world.encoder().labels), world.random_prefix(4, 1));
+    let (rows, tuning) = (world.rows(8, 2), Tuning { steps: Count(10), batch: Count(64), centre: Centre::Batch });
+    let mut robust = RobustPrefix::new(&classifier, &prefix, &manifold(&world, &prefix).0, tuning, 0.05).unwrap();
+    let [tuned, noise] = [None, Some(1)].map(|seed| {
+        robust.noise_seed = seed;
+        robust.tune(&[ids(&rows)], &quiet).unwrap().contexts - &prefix.keys_values
+    });
+    let norms = |offset: &Tensor| offset.norm_scalaropt_dim(2, [0, 2], false);
+    assert_close(&norms(&noise), &norms(&tuned), 1e-5);
+    assert!((&noise - &tuned).norm().double_value(&[]) > tuned.norm().double_value(&[]));
+}

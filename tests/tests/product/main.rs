@@ -2,6 +2,7 @@
 
 mod attacks;
 mod commands;
+mod defences;
 mod explain;
 mod labs;
 mod own_data;

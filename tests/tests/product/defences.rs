@@ -1,0 +1,181 @@
+use super::QUICK;
+use prefixlab_tests::Project;
+use serde_json::{Value, json};
+
+fn run(tables: &str) -> Project {
+    let project = Project::default();
+    project.write("strip_repeats.py", include_str!("../../../examples/strip_repeats.py"));
+    project.sweep(&format!("{QUICK}{tables}"));
+    project.run();
+    project
+}
+
+fn rows_of(project: &Project, defence: &str, attack: &str) -> Value {
+    let rows = project.query(&format!("SELECT row, predicted, text, status, queries FROM predictions WHERE defence = '{defence}' AND attack = '{attack}' ORDER BY row"));
+    assert_ne!(rows, json!([]));
+    rows
+}
+
+#[test]
+fn every_family_gets_its_jobs_and_meets_the_attack_that_knows_it() {
+    let project = run("
+        [attacks.textbugger]
+        test_rows = 30
+        [attacks.replayed]
+        method = 'textbugger'
+        test_rows = 30
+        threat = 'static'
+        [defences.spellcheck]
+        [defences.encodings]
+        [defences.recommended]
+        [defences.augmentation]
+        attack = 'textbugger'
+        rows = 40
+        [defences.fixed-robust-prefix]
+        lr = 0.05
+        [defences.robust]
+        method = 'robust-prefix'
+        choose = 'per-attack'
+        grid = [0.05]
+        [defences.both]
+        stack = ['spellcheck', 'robust']
+        [defences.own]
+        method = 'command'
+        command = 'python3 strip_repeats.py'
+    ");
+    let threats =
+        project.query("SELECT defence FROM results WHERE attack = 'textbugger' AND threat = 'query' ORDER BY 1");
+    assert_eq!(
+        threats,
+        json!([["augmentation"], ["encodings"], ["fixed-robust-prefix"], ["own"], ["recommended"], ["spellcheck"]])
+    );
+    assert_eq!(project.query("SELECT DISTINCT threat FROM results WHERE attack = 'replayed'"), json!([["static"]]));
+    let replayed = |defence| {
+        project
+            .value(&format!("SELECT correct FROM results WHERE attack = 'replayed' AND defence = '{defence}'"))
+            .as_i64()
+    };
+    assert!(replayed("spellcheck") > replayed("none") && replayed("both") > replayed("none"));
+    assert_eq!(
+        rows_of(&project, "own", "textbugger"),
+        rows_of(&project, "none", "textbugger"),
+        "it changes none of these texts"
+    );
+    assert_eq!(project.query("SELECT count(*) FROM timings WHERE kind = 'train'"), json!([[3]]));
+
+    let by_hand = "SELECT defence, count(*), sum(right) FROM (
+        SELECT defence, min(predicted = label) AS right FROM predictions GROUP BY defence, row HAVING count(*) = 3) GROUP BY 1 ORDER BY 1";
+    assert_eq!(project.query("SELECT defence, rows, correct FROM worst_cases ORDER BY 1"), project.query(by_hand));
+    let grid = project.expect(0, "results").out;
+    assert!(["worst case", "q: ", "‡ "].iter().all(|part| grid.contains(part)), "{grid}");
+
+    let predicted = project.expect(0, "predict test.jsonl --defence recommended").out;
+    let labels = predicted.lines().map(|line| json!([serde_json::from_str::<Value>(line).unwrap()["label"]]));
+    assert_eq!(
+        labels.collect::<Value>(),
+        project
+            .query("SELECT predicted FROM predictions WHERE defence = 'recommended' AND attack = 'clean' ORDER BY row")
+    );
+}
+
+#[test]
+fn a_defence_that_answers_at_random_is_shown_as_useless() {
+    let project = Project::default();
+    let coin = "import json, random, sys\nrandom.seed(1)\npool = [json.loads(line)['text'] for line in open('train.jsonl')]\n\
+        for line in sys.stdin:\n    print(json.dumps({'texts': [random.choice(pool) for _ in json.loads(line)['texts']]}), flush=True)";
+    project.write("coin.py", coin);
+    project.sweep(&format!(
+        "{QUICK}[attacks.textbugger]\nthreat = 'static'\n[defences.spellcheck]\n\
+         [defences.coin]\nmethod = 'command'\ncommand = 'python3 coin.py'\nfiles = ['train.jsonl']"
+    ));
+    let grid = project.run().out;
+    let line = |name| grid.lines().find(|line| line.contains(name)).unwrap();
+    assert!(line("coin").contains("useless") && !line("spellcheck").contains("useless"), "{grid}");
+}
+
+#[test]
+fn no_attack_succeeds_inside_a_certificate() {
+    let project = run("
+        [attacks.pwws]
+        [attacks.textbugger]
+        [defences.verify]
+        [defences.certain]
+        stack = ['encodings', 'verify']
+    ");
+    let inside =
+        "SELECT count(*) FILTER (WHERE c.verdict = 'robust'), count(*) FILTER (WHERE c.verdict = 'counterexample') > 0
+        FROM certificates c JOIN predictions p USING (row, defence)
+        WHERE defence = 'none' AND p.attack = 'pwws' AND p.status = 'success' AND json_array_length(p.edits) = 1";
+    assert_eq!(project.query(inside), json!([[0, 1]]));
+    let certified = "SELECT c.defence, c.changes, count(*) > 0, min(p.predicted = p.label) FROM certificates c JOIN predictions p USING (row, defence)
+        WHERE verdict = 'robust' AND p.attack = 'clean' GROUP BY 1 ORDER BY 1";
+    assert_eq!(project.query(certified), json!([["certain", "typos", 1, 1], ["none", "synonyms", 1, 1]]));
+    assert!(project.expect(0, "results").out.contains("certified (1 synonym)"));
+}
+
+#[test]
+fn adaptive_attacks_on_a_robust_prefix_and_its_controls() {
+    let project = run("
+        [attacks.replayed]
+        method = 'textbugger'
+        test_rows = 32
+        [attacks.queried]
+        method = 'textbugger'
+        threat = 'query'
+        test_rows = 8
+        max_queries = 30
+        [attacks.transferred]
+        method = 'textbugger'
+        threat = 'transfer'
+        test_rows = 16
+        [defences.off]
+        method = 'robust-prefix'
+        lr = 0
+        [defences.robust]
+        method = 'robust-prefix'
+        lr = 0.05
+        steps = 3
+        batch = 16
+        controls = true
+    ");
+    assert_eq!(rows_of(&project, "off", "queried"), rows_of(&project, "none", "queried"));
+    let levels =
+        project.query("SELECT attack, threat, rows FROM results WHERE defence = 'robust' AND attack <> 'clean'");
+    assert_eq!(levels, json!([["replayed", "static", 32], ["queried", "query", 8], ["transferred", "transfer", 16]]));
+    let controls =
+        project.query("SELECT control, count(*) FROM controls WHERE attack = 'replayed' GROUP BY 1 ORDER BY 1");
+    assert_eq!(
+        controls,
+        json!([["mixed", 3], ["random-offset", 5], ["random-subspace", 5], ["shuffled", 5], ["size", 4]])
+    );
+    assert!(project.expect(0, "results --controls").out.contains("Under replayed"));
+}
+
+#[test]
+fn augmentation_adds_the_successes_on_training_rows_and_nothing_else() {
+    let project = run("[defences.augmentation]\nattack = 'typos'\nrows = 10");
+    assert!(project.expect(0, "logs s augment:").out.contains("40 rows were added to the 200 training rows"));
+    let project = run("[attacks.textbugger]\n[defences.augmentation]\nattack = 'textbugger'");
+    project.edit("s.toml", "test = 'test.jsonl'", "test = 'train.jsonl'");
+    project.run();
+    let successes = project.value("SELECT successes FROM attack_measures WHERE defence = 'none'");
+    assert!(
+        successes != 0 && project.expect(0, "logs s augment:").out.contains(&format!("{successes} rows were added"))
+    );
+}
+
+#[test]
+fn a_stack_that_cannot_work_is_refused() {
+    let project = Project::default();
+    for (tables, expected) in [
+        ("[defences.a]\nstack = ['spelcheck']", "`spelcheck` is no defence of this sweep"),
+        ("[defences.a]\nstack = ['a']", "is a stack itself"),
+        ("[defences.a]\nstack = ['robust-prefix', 'verify']", "has no certificate"),
+        ("[attacks.uat]\nthreat = 'query'", "cannot adapt"),
+        ("[defences.spellcheck]\nwords = 'dev.jsonl'", "dev.jsonl, line 1: expected a word"),
+    ] {
+        project.sweep(&format!("{QUICK}{tables}"));
+        let error = project.expect(2, "run s.toml").err;
+        assert!(error.contains(expected), "{error}");
+    }
+}
