@@ -91,12 +91,13 @@ pub async fn export(selection: &Selection<'_>, folder: &Path) -> Result<()> {
     for (number, uses) in prefixes.iter().enumerate() {
         let first @ Trained { cell, task, .. } = uses[0];
         let name = slug(&format!(
-            "{} {} seed {} {} {}",
+            "{} {} seed {} {} {} {}",
             cell.model.rsplit('/').next().unwrap_or(""),
             cell.task,
             cell.seed,
             cell.prefix,
-            format!("{} {}", cell.defence.replace(UNDEFENDED, ""), cell.variant)
+            if cell.defence == UNDEFENDED { "" } else { &cell.defence },
+            cell.variant
         ));
         let own = match folder.join(&name) {
             _ if prefixes.len() == 1 => folder.into(),

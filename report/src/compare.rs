@@ -150,7 +150,7 @@ fn settings_in(variant: &str) -> Vec<String> {
 async fn sides(selection: &Selection<'_>, names: &[String; 2]) -> Result<(Axis, [Vec<Cell>; 2])> {
     let finished = |cells: Vec<Cell>| cells.into_iter().filter(|cell| cell.accuracy.is_some()).collect_vec();
     let cells = Cell::all(selection).await?;
-    let (prefix, defence): (fn(&Cell) -> &String, fn(&Cell) -> &String) = (|cell| &cell.prefix, |cell| &cell.defence);
+    let [prefix, defence]: [fn(&Cell) -> &String; 2] = [|cell| &cell.prefix, |cell| &cell.defence];
     for (axis, name_of) in [(Axis::Prefix, prefix), (Axis::Defence, defence)] {
         let sides =
             names.each_ref().map(|name| cells.iter().filter(|cell| name_of(cell) == name).cloned().collect_vec());

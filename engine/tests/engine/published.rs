@@ -37,7 +37,8 @@ fn ids_logits_and_tuning_losses_match_transformers() {
         let world = World::load(files, "{text} is this review negative or positive ?", precision, Runtime::cpu());
         let rows = String::from_utf8(read("data/sst2/test.jsonl").unwrap()).unwrap();
         let rows = rows.lines().take(16).map(|line| serde_json::from_str::<Value>(line).unwrap());
-        let inputs: Vec<_> = rows.map(|row| world.encoder().encode(row["text"].as_str().unwrap(), &[], &[]).unwrap().ids).collect();
+        let inputs: Vec<_> =
+            rows.map(|row| world.encoder().encode(row["text"].as_str().unwrap(), &[], &[]).unwrap().ids).collect();
         let first: Vec<u32> = inputs[0].iter().map(|&id| if id == MARKER { 50257 } else { id }).collect();
         assert_eq!(first, from_value::<Vec<u32>>(expected["token_ids_of_test_row_1"].clone()).unwrap());
 

@@ -122,13 +122,13 @@ fn encode(defended: &Defended, queries: &[Query]) -> Result<Vec<Encoded>> {
 }
 
 /// A defence with no batch state.
-struct Through<'a> {
+struct Through<'a, 'd> {
     job: &'a Job<'a>,
-    defended: &'a Defended<'a>,
+    defended: &'a Defended<'d>,
     prefix: &'a Prefix,
 }
 
-impl pool::Victim for Through<'_> {
+impl pool::Victim for Through<'_, '_> {
     fn probabilities(&mut self, queries: &[Query], progress: Progress) -> Result<Vec<Vec<f32>>> {
         // A front end often makes the same input of many texts.
         let inputs = encode(self.defended, queries)?;
@@ -140,16 +140,16 @@ impl pool::Victim for Through<'_> {
 }
 
 /// The whole robust prefix. Each query takes its row's slot in that row's batch of clean rows, and is tuned from zero.
-struct AmongCompanions<'a> {
+struct AmongCompanions<'a, 'd> {
     job: &'a Job<'a>,
-    defended: &'a Defended<'a>,
+    defended: &'a Defended<'d>,
     robust: &'a RobustPrefix<'a>,
     inputs: &'a [Encoded],
     /// By row: its batch, as places in `inputs`, and its slot there.
     slots: HashMap<u32, (&'a [usize], usize)>,
 }
 
-impl pool::Victim for AmongCompanions<'_> {
+impl pool::Victim for AmongCompanions<'_, '_> {
     fn probabilities(&mut self, queries: &[Query], progress: Progress) -> Result<Vec<Vec<f32>>> {
         let candidates = encode(self.defended, queries)?;
         let batches = queries.iter().zip(&candidates).map(|(query, candidate)| {
