@@ -7,11 +7,13 @@ use crate::pool::{Outcome, Pool, Progress, Victim};
 use anyhow::Result;
 use itertools::Itertools;
 use prefixlab_experiment::rows::{Example, Scored, argmax};
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::task::{Context, Poll, Waker};
 
 /// Once a round's questions come to this, the other searches wait for the next. It bounds memory on long texts.
 const ROUND_BYTES: usize = 4 << 20;
+/// A search that asks only what is known still pauses so often, or it could neither report nor be stopped.
+const ASKS_BETWEEN_PAUSES: u64 = 1024;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Verdict {
@@ -28,13 +30,19 @@ pub struct Oracle<'p, 'a> {
     /// The verdict on the clean text, which is the row's first query.
     pub clean: Verdict,
     pool: &'p RefCell<Pool<'a>>,
+    asks: Cell<u64>,
 }
 
 impl Oracle<'_, '_> {
     /// The verdicts on `texts`, or on as many of the first ones as the query budget allows.
     pub async fn ask(&self, texts: impl IntoIterator<Item = String>) -> Vec<Verdict> {
         let tickets = texts.into_iter().map_while(|text| self.pool.borrow_mut().ask(self.index, text)).collect_vec();
+        self.asks.update(|asks| asks + 1);
+        let mut must_pause = self.asks.get().is_multiple_of(ASKS_BETWEEN_PAUSES);
         std::future::poll_fn(|_| {
+            if std::mem::take(&mut must_pause) {
+                return Poll::Pending;
+            }
             let pool = self.pool.borrow();
             let verdicts = tickets.iter().map(|&ticket| Some(verdict(pool.answer(ticket)?, self.example)));
             verdicts.collect::<Option<_>>().map_or(Poll::Pending, Poll::Ready)
@@ -67,7 +75,7 @@ pub fn attack(
     let (rows, open, pool) = (pool.rows, pool.open_rows(), RefCell::new(pool));
     let oracles = open.into_iter().map(|index| {
         let Scored { example, probabilities, .. } = &rows[index];
-        Oracle { example, index, clean: verdict(probabilities, example), pool: &pool }
+        Oracle { example, index, clean: verdict(probabilities, example), pool: &pool, asks: Cell::new(0) }
     });
     let oracles = oracles.collect_vec();
     let mut searches = oracles.iter().map(|oracle| (oracle.index, Box::pin(search(oracle)))).collect_vec();

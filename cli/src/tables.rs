@@ -58,7 +58,7 @@ pub async fn results(place: &Place, options: ResultsOptions) -> Result<()> {
 /// A list of finished cells cannot show the others.
 async fn warn_of_missing(selection: &Selection<'_>) -> Result<()> {
     let sql = "
-        SELECT count(*) || ' cells are not finished; `prefixlab status` says why'
+        SELECT 'Cells not finished: ' || count(*) || '; `prefixlab status` says why'
         FROM (SELECT sweep, number AS revision, latest, model, task, seed, prefix, attack, defence, variant FROM _cells
               WHERE role = 'test' AND rows IS NULL)
         WHERE SELECTED HAVING count(*) > 0";

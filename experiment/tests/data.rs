@@ -213,6 +213,8 @@ proptest! {
 
     #[test]
     fn any_text_survives_every_format(texts in prop::collection::vec("(\\PC|[\n\t\",;]){1,20}", 1..5), separator in prop::sample::select(&b",;\t"[..])) {
+        // Such a cell can equally be two rows of a file that does not quote, as most with tabs do not.
+        prop_assume!(separator != b'\t' || !texts.iter().any(|text| text.contains('\t') && text.contains('\n')));
         let mut writer = csv::WriterBuilder::new().delimiter(separator).from_writer(Vec::new());
         [["text", "label"]].into_iter().chain(texts.iter().map(|text| [text, "yes"])).for_each(|row| writer.write_record(row).unwrap());
         let objects: Vec<_> = texts.iter().map(|text| serde_json::json!({ "text": text, "label": "yes" })).collect();

@@ -46,11 +46,17 @@ impl<'a> Name<'a> {
 
     fn explain(&self, error: HFError) -> anyhow::Error {
         let name = self.whole;
+        // A listing's failure comes as a bare status.
+        let status = if let HFError::Http { context } = &error { context.status.as_u16() } else { 0 };
         match error {
-            HFError::AuthRequired { .. } | HFError::Forbidden { .. } => anyhow!(
-                "the hub refuses {name}; check the name. If it is gated or private, accept its terms on its page, and set HF_TOKEN"
-            ),
-            HFError::RepoNotFound { .. } | HFError::EntryNotFound { .. } => {
+            _ if [401, 403].contains(&status)
+                || matches!(error, HFError::AuthRequired { .. } | HFError::Forbidden { .. }) =>
+            {
+                anyhow!(
+                    "the hub refuses {name}; check the name. If it is gated or private, accept its terms on its page, and set HF_TOKEN"
+                )
+            }
+            _ if status == 404 || matches!(error, HFError::RepoNotFound { .. } | HFError::EntryNotFound { .. }) => {
                 anyhow!("the hub has no {name}; check the name, and HF_TOKEN if it is private")
             }
             HFError::RevisionNotFound { .. } => {

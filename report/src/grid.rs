@@ -299,7 +299,8 @@ impl Grid {
         let searched =
             self.cells().filter(|cell| cell.has_searched_triggers == 1).map(|cell| &cell.attack).unique().join(", ");
         let has = |is: fn(&Cell) -> bool| self.cells().any(is);
-        let missing = self.cells().filter(|cell| cell.accuracy.is_none()).count();
+        let cells = || self.cells().filter(|cell| cell.role == "test");
+        let (missing, all) = (cells().filter(|cell| cell.accuracy.is_none()).count(), cells().count());
         let notes = [
             (!rows.is_empty()).then(|| {
                 let intervals = if metric == Metric::Accuracy { ", with 95% intervals" } else { "" };
@@ -326,7 +327,7 @@ impl Grid {
             }),
             has(|cell| cell.transferred == 1)
                 .then(|| "† Transferred: the attack was not made for this prefix.".into()),
-            (missing > 0).then(|| format!("… {missing} cells are not finished; `prefixlab status` says why.")),
+            (missing > 0).then(|| format!("… Not finished: {missing} of {all} cells; `prefixlab status` says why.")),
         ];
         notes.into_iter().flatten().collect()
     }

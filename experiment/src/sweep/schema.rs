@@ -41,8 +41,11 @@ pub fn schema() -> Value {
     let mut properties: Properties =
         keys_of::<TopKeys>().into_iter().map(|(key, schema)| (key, one_or_list(schema))).collect();
     properties.insert("tasks".into(), json!({ "type": "object", "additionalProperties": tasks }));
-    properties.insert("prefixes".into(), section(&prefixes));
-    properties.insert("attacks".into(), section(&attacks));
+    let only: Properties = keys_of::<Only>().into_iter().map(|(key, schema)| (key, one_or_list(schema))).collect();
+    let only = json!({ "description": "Narrows this table to some of the sweep.", "properties": only, "additionalProperties": false });
+    let mut definitions = Properties::from_iter([("only".into(), only)]);
+    properties.insert("prefixes".into(), section("prefix", &prefixes, &mut definitions));
+    properties.insert("attacks".into(), section("attack", &attacks, &mut definitions));
     let defences = [
         ("robust-prefix", vec![keys_of::<defence::RobustKeys>(), keys_of::<defence::BatchKeys>()]),
         ("fixed-robust-prefix", vec![keys_of::<defence::RobustKeys>(), keys_of::<defence::FixedKeys>()]),
@@ -58,7 +61,7 @@ pub fn schema() -> Value {
         ("stack", vec![keys_of::<defence::StackKeys>()]),
     ];
     // A table with `stack` needs no method.
-    let (mut defences, stack) = (section(&defences), table(&[keys_of::<defence::StackKeys>()]));
+    let (mut defences, stack) = (section("defence", &defences, &mut definitions), reference("defence.stack"));
     let named = defences["additionalProperties"].take();
     defences["additionalProperties"] =
         json!({ "if": { "required": ["stack"], "not": { "required": ["method"] } }, "then": stack, "else": named });
@@ -66,21 +69,25 @@ pub fn schema() -> Value {
     json!({
         "$schema": "http://json-schema.org/draft-07/schema#", "title": "prefixlab sweep", "type": "object",
         "required": ["model", "tasks", "prefixes"], "properties": properties, "additionalProperties": false,
+        "definitions": definitions,
     })
 }
 
 /// A table that is named after a method may leave `method` out. Any other must give it.
-fn section(methods: &[(&str, Vec<Properties>)]) -> Value {
-    let with_method = |(method, groups): &(&str, Vec<Properties>)| {
+fn section(kind: &str, methods: &[(&str, Vec<Properties>)], definitions: &mut Properties) -> Value {
+    for (method, groups) in methods {
         let mut table = table(groups);
         table["properties"]["method"] = json!({ "const": method });
-        table
-    };
+        definitions.insert(format!("{kind}.{method}"), table);
+    }
+    let with_method = |(method, _): &(&str, Vec<Properties>)| reference(&format!("{kind}.{method}"));
     let names: Vec<_> = methods.iter().map(|(method, _)| method).collect();
     let cases = methods
         .iter()
         .map(|it| json!({ "if": { "properties": { "method": { "const": it.0 } } }, "then": with_method(it) }));
     let given = json!({ "required": ["method"], "properties": { "method": { "enum": names } }, "allOf": Value::from_iter(cases) });
+    definitions.insert(kind.into(), given);
+    let given = reference(kind);
     let by_name = |it: &(&str, _)| (it.0.into(), json!({ "if": { "required": ["method"] }, "else": with_method(it) }));
     let any = json!({ "if": { "required": ["method"] }, "then": given });
     json!({
@@ -93,10 +100,12 @@ fn section(methods: &[(&str, Vec<Properties>)]) -> Value {
 fn table(groups: &[Properties]) -> Value {
     let mut properties: Properties =
         groups.iter().flatten().map(|(key, schema)| (key.clone(), as_axis(key, schema.clone()))).collect();
-    let only: Properties = keys_of::<Only>().into_iter().map(|(key, schema)| (key, one_or_list(schema))).collect();
-    let only = json!({ "description": "Narrows this table to some of the sweep.", "properties": only, "additionalProperties": false });
-    properties.insert("only".into(), only);
+    properties.insert("only".into(), reference("only"));
     json!({ "type": "object", "properties": properties, "additionalProperties": false })
+}
+
+fn reference(name: &str) -> Value {
+    json!({ "$ref": format!("#/definitions/{name}") })
 }
 
 /// A value, or a list of them that is one more axis of the sweep.
@@ -111,7 +120,7 @@ fn one_or_list(schema: Value) -> Value {
     schema.get("items").cloned().map_or(schema.clone(), |item| either(schema, item))
 }
 
-fn either(first: Value, second: Value) -> Value {
-    let description = first.get("description").cloned().map(|text| ("description".into(), text));
+fn either(mut first: Value, second: Value) -> Value {
+    let description = first.as_object_mut().and_then(|keys| keys.shift_remove_entry("description"));
     Value::Object(description.into_iter().chain([("anyOf".into(), json!([first, second]))]).collect())
 }

@@ -107,7 +107,7 @@ fn the_page_follows_a_lab_from_empty_through_training_and_a_failure_to_its_examp
     let _worker = project.start("worker --threads 1 --allow-commands");
     project.expect(0, "submit s.toml");
     wait_until("a curve is drawn", || browser.count("#training svg") == 1);
-    for expected in [" left", "busy", "2 cells are not finished"] {
+    for expected in [" left", "busy", "Not finished: 2 of 2 cells"] {
         browser.wait_for(expected);
     }
     browser.assert_sound();
@@ -116,7 +116,7 @@ fn the_page_follows_a_lab_from_empty_through_training_and_a_failure_to_its_examp
     project.edit("s.toml", "max_steps = 100000000\n", broken);
     project.expect(1, "submit s.toml --wait");
     browser.wait_for("stderr: <b>first</b>");
-    browser.wait_for("1 cells are not finished");
+    browser.wait_for("Not finished: 1 of 3 cells");
     browser.assert_sound();
 
     browser.click("#results td:last-child a");

@@ -221,7 +221,7 @@ fn a_watcher_ends_with_the_run_that_it_watches() {
     project.sweep("[prefixes.standard]\nmax_steps = 1500");
     project.edit("s.toml", "dev.jsonl", "test.jsonl");
     let run = project.start("run s.toml --threads 1");
-    run.wait_for("warning: 150 of the 150 test rows of `toy` are dev rows too");
+    run.wait_for("warning: 150 of the 150 test rows of test.jsonl are dev rows too");
     run.wait_for("shards");
     assert!(project.expect(0, "status --watch").out.contains("3 of 3 shards done"));
 }

@@ -162,7 +162,8 @@ fn costs_follow_from_the_timings_and_a_snapshot_is_the_prefix_at_its_step() {
 #[test]
 fn every_query_in_the_docs_gives_rows_and_every_column_is_documented() {
     let project = Project::default();
-    project.sweep(&format!("{EVERYTHING}[attacks.rewrite]"));
+    let checked = "[defences.checked]\nmethod = 'robust-prefix'\nlr = 0.05\nsteps = 1\ncontrols = true\nonly = { prefix = 'standard', attack = 'rewrite' }";
+    project.sweep(&format!("{EVERYTHING}[attacks.rewrite]\n[defences.verify]\ntest_rows = 8\n{checked}"));
     project.run();
     let docs = include_str!("../../../docs/database.md");
     let queries = include_str!("../../../docs/queries.md")
