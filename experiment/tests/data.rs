@@ -78,6 +78,7 @@ fn forms() -> Vec<(&'static str, Vec<u8>, &'static str)> {
         ("a.csv", CSV.replace("text,label", "x,z").into(), "columns = { text = 1, label = 2 }\nheader = true"),
         ("a.csv", CSV.replace(",no", ",N:x").replace(",yes", ",2").into(), "labels = { 'N:*' = 'no', 2 = 'yes' }"),
         ("a.csv", CSV.chars().map(|letter| letter as u8).collect(), "encoding = 'latin1'"),
+        ("a.csv", CSV.replace(",yes", ",Ｙｅｓ.").into(), ""),
         ("a.csv.gz", gzipped(CSV), ""),
         ("a.tsv", with("\t").into(), ""),
         ("a.txt", utf16, ""),

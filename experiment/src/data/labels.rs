@@ -8,6 +8,7 @@ use itertools::Itertools;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeSet, HashMap};
+use unicode_normalization::UnicodeNormalization;
 
 /// How data sets mark a row that has no label, unless the task has a class of that name.
 pub const NO_LABEL: [&str; 8] = ["", "-", "-1", "?", "na", "n/a", "nan", "null"];
@@ -29,12 +30,12 @@ impl Labels {
     }
 }
 
-/// Values match whatever their letter case, and `1.0` is `1`.
+/// Values match whatever their letter case, Unicode form or full stop, and `1.0` is `1`.
 pub fn plain_value(value: &str) -> String {
     let value = value.trim();
     match value.parse::<f64>() {
         Ok(number) if number.fract() == 0.0 && number.abs() < 1e15 => (number as i64).to_string(),
-        _ => value.to_lowercase().replace('_', " "),
+        _ => value.strip_suffix('.').unwrap_or(value).nfkc().collect::<String>().to_lowercase().replace('_', " "),
     }
 }
 

@@ -110,7 +110,7 @@ fn no_attack_succeeds_inside_a_certificate() {
     let certified = "SELECT c.defence, c.changes, count(*) > 0, min(p.predicted = p.label) FROM certificates c JOIN predictions p USING (row, defence)
         WHERE verdict = 'robust' AND p.attack = 'clean' GROUP BY 1 ORDER BY 1";
     assert_eq!(project.query(certified), json!([["certain", "typos", 1, 1], ["none", "synonyms", 1, 1]]));
-    let grid = project.expect(0, "results").out;
+    let grid = project.expect(0, "results --format markdown").out;
     assert!(grid.contains("certified (1 synonym)"), "{grid}");
 }
 
