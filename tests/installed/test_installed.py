@@ -76,7 +76,7 @@ def assert_same_logits(expected, tolerance=2e-4):
     lines = prefixlab("predict", "--threads", 1, stdin="\n".join(TEXTS)).splitlines()
     found = torch.tensor([list(json.loads(line)["probabilities"].values()) for line in lines]).log()
     expected = torch.stack([expected(text) for text in TEXTS]).log_softmax(-1)
-    assert expected.std(0).min() > 10 * tolerance, "the texts must differ by more than the tolerance"
+    assert expected.diff().std(0).min() > 10 * tolerance, "the texts must differ by more than the tolerance"
     torch.testing.assert_close(found, expected, atol=tolerance, rtol=0)
 
 
