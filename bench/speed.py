@@ -192,7 +192,9 @@ def main() -> None:
         print(
             f"{args.model}, {args.data}, {args.device}, {args.precision}; products reach {ceiling / 1e9:.0f} GFLOP/s\n"
         )
-        print("| job | prefixlab | tuned peer | speed-up | in the model | share of product speed | peak memory | peer's |")
+        print(
+            "| job | prefixlab | tuned peer | speed-up | in the model | share of product speed | peak memory | peer's |"
+        )
         print("|---|--:|--:|--:|--:|--:|--:|--:|")
         for job in (job for job in JOBS if job.name in args.jobs):
             pairs = [(bench.ours(job), bench.peer(job)) for _ in range(args.repeats)]
