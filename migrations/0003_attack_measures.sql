@@ -40,33 +40,6 @@ CREATE INDEX controls_by_reference ON cells (revision, reference) WHERE role = '
 CREATE VIEW _verdicts AS
 SELECT n.revision, n.job, v.* FROM nodes n INDEXED BY nodes_by_job CROSS JOIN verdicts v ON v.work = n.work;
 
-CREATE VIEW all_attack_measures AS
-SELECT c.sweep, c.job, c.model, c.task, c.seed, c.prefix, c.attack, c.variant,
-       c.settings ->> '$.attack.profile' AS profile, c.rows,
-       sum(v.status = 'skipped') AS skipped, sum(v.status = 'success') AS successes, sum(v.status = 'failed') AS failures,
-       1.0 * sum(v.status = 'success') / clean.correct AS success_rate,
-       avg(v.queries) FILTER (WHERE v.status <> 'skipped') AS mean_queries,
-       (SELECT avg(queries) FROM (
-            SELECT queries, 2 * row_number() OVER (ORDER BY queries) - count(*) OVER () AS from_middle
-            FROM _verdicts WHERE revision = c.revision AND job = c.job AND status <> 'skipped')
-        WHERE from_middle BETWEEN 0 AND 2) AS median_queries,
-       max(v.queries) FILTER (WHERE v.status <> 'skipped') AS max_queries,
-       avg(v.words_changed) FILTER (WHERE v.status = 'success') AS words_changed,
-       avg(v.edit_distance) FILTER (WHERE v.status = 'success') AS edit_distance,
-       avg(v.characters_changed) FILTER (WHERE v.status = 'success') AS characters_changed,
-       sum(v.remark IS 'out-of-queries') AS out_of_queries, sum(v.remark IS 'no-candidates') AS no_candidates,
-       sum(v.remark IS 'format-only') AS format_only,
-       (SELECT 1.0 * correct / rows FROM cells WHERE revision = c.revision AND role = 'control' AND reference = c.job)
-           AS control_accuracy,
-       c.number AS revision, c.latest
-FROM _cells c
-CROSS JOIN cells clean ON clean.revision = c.revision AND clean.job = c.reference
-CROSS JOIN _verdicts v ON v.revision = c.revision AND v.job = c.job
-WHERE c.role = 'test' AND c.attack <> 'clean' AND c.defence = 'none' AND c.rows IS NOT NULL
-GROUP BY c.id, c.sweep, c.number, c.latest, c.job;
-
-CREATE VIEW attack_measures AS SELECT * FROM all_attack_measures WHERE latest;
-
 CREATE VIEW _rewritten AS
 SELECT r.sweep, n.job, w.row, w.text, w.candidates, r.number AS revision, r.latest
 FROM nodes n

@@ -151,40 +151,6 @@ CROSS JOIN attempts a ON a.id = w.finished_by;
 
 CREATE INDEX cells_by_collection ON cells (revision, collection) WHERE role = 'dev';
 
-CREATE VIEW all_defence_costs AS
-WITH paces AS MATERIALIZED (SELECT * FROM _training_seconds WHERE timing IN ('timed', 'observed')),
-defences AS MATERIALIZED (
-    SELECT c.id, c.sweep, c.job, c.model, c.task, c.seed, c.prefix, c.defence, c.variant, c.number, c.latest, c.revision,
-           c.training, c.snapshot, own.device, total(own.seconds) / sum(own.rows) AS seconds_per_row,
-           c.settings ->> '$.defence.lr' > 0 AS is_on,
-           (SELECT total(seconds) / sum(rows) FROM _job_seconds
-            WHERE (revision, job, device) = (c.revision, c.undefended, own.device)) AS plain_seconds_per_row,
-           (SELECT sum(seconds) FROM _job_seconds
-            WHERE (revision, job, device) = (c.revision, c.collection, own.device)) AS collection_seconds,
-           iif(c.step_choice IS NULL, 0, (
-               SELECT total(seconds) FROM cells WHERE revision = c.revision AND job IN (
-                   SELECT one.value FROM cells trial, json_each(json_array(trial.job, trial.undefended)) one
-                   WHERE (trial.revision, trial.collection, trial.defence) = (c.revision, c.collection, c.defence)
-                       AND trial.role = 'dev'
-                       AND json_remove(trial.settings -> '$.defence', '$.lr') = json_remove(c.settings -> '$.defence', '$.lr')))) AS choice_seconds
-    FROM _cells c
-    CROSS JOIN _job_seconds own ON own.revision = c.revision AND own.job = c.job
-    WHERE c.role = 'test' AND c.attack = 'clean' AND c.collection IS NOT NULL AND c.rows IS NOT NULL
-    GROUP BY c.id, own.device)
-SELECT d.sweep, d.job, d.model, d.task, d.seed, d.prefix, d.defence, d.variant, d.device, d.collection_seconds,
-       d.choice_seconds, iif(d.is_on, d.seconds_per_row, d.plain_seconds_per_row) AS seconds_per_row,
-       d.plain_seconds_per_row, trim(rival.prefix || ' ' || rival.variant) AS adversarial,
-       rival.step_seconds * rival.steps - own.step_seconds * own.steps AS adversarial_extra_seconds,
-       iif(d.is_on AND d.seconds_per_row > d.plain_seconds_per_row,
-           max(0, CAST(1 + (rival.step_seconds * rival.steps - own.step_seconds * own.steps - d.collection_seconds
-               - d.choice_seconds) / (d.seconds_per_row - d.plain_seconds_per_row) AS INTEGER)), NULL) AS break_even_rows,
-       d.number AS revision, d.latest
-FROM defences d
-LEFT JOIN paces own ON (own.revision, own.training, own.device) = (d.revision, d.training, d.device) AND d.snapshot IS NULL
-LEFT JOIN paces rival ON (rival.revision, rival.baseline, rival.device, rival.timing) =
-    (own.revision, own.training, own.device, own.timing) AND rival.method = 'adversarial'
-ORDER BY d.id, d.device, rival.training;
-
 CREATE VIEW all_triggers AS
 WITH by_class AS (
     SELECT n.revision, n.job, t.label, t.ids, t.text, sum(k.rows) AS rows, 1.0 * sum(k.correct) / sum(k.rows) AS accuracy
@@ -207,7 +173,6 @@ DROP VIEW triggers;
 CREATE VIEW triggers AS SELECT * FROM all_triggers WHERE latest;
 CREATE VIEW classes AS SELECT * FROM all_classes WHERE latest;
 CREATE VIEW result_costs AS SELECT * FROM all_result_costs WHERE latest;
-CREATE VIEW defence_costs AS SELECT * FROM all_defence_costs WHERE latest;
 
 CREATE VIEW provenance AS
 SELECT r.sweep, r.number AS revision, r.latest, s.kind, s.name, s.hash FROM sources s JOIN _revisions r ON r.id = s.revision;

@@ -37,7 +37,6 @@ CREATE VIEW worst_cases AS SELECT * FROM all_worst_cases WHERE latest;
 CREATE VIEW certificates AS SELECT * FROM all_certificates WHERE latest;
 CREATE VIEW controls AS SELECT * FROM all_controls WHERE latest;
 
-DROP VIEW all_attack_measures;
 CREATE VIEW all_attack_measures AS
 SELECT c.sweep, c.job, c.model, c.task, c.seed, c.prefix, c.attack, c.defence, c.variant, c.threat,
        c.settings ->> '$.attack.profile' AS profile, c.rows,
@@ -64,7 +63,6 @@ WHERE c.role = 'test' AND c.attack <> 'clean' AND (c.defence = 'none' OR c.threa
 GROUP BY c.id, c.sweep, c.number, c.latest, c.job
 ORDER BY c.id;
 
-DROP VIEW all_defence_costs;
 CREATE VIEW all_defence_costs AS
 WITH paces AS MATERIALIZED (SELECT * FROM _training_seconds WHERE timing IN ('timed', 'observed')),
 defences AS MATERIALIZED (
@@ -100,3 +98,6 @@ LEFT JOIN paces own ON (own.revision, own.training, own.device) = (d.revision, d
 LEFT JOIN paces rival ON (rival.revision, rival.baseline, rival.device, rival.timing) =
     (own.revision, own.training, own.device, own.timing) AND rival.method = 'adversarial'
 ORDER BY d.id, d.device, rival.training;
+
+CREATE VIEW attack_measures AS SELECT * FROM all_attack_measures WHERE latest;
+CREATE VIEW defence_costs AS SELECT * FROM all_defence_costs WHERE latest;

@@ -7,6 +7,7 @@ pub mod defence;
 pub mod prefix;
 pub mod schema;
 mod source;
+mod stack;
 pub mod task;
 
 use anyhow::{Result, bail};
@@ -136,9 +137,7 @@ impl Sweep {
             attacks: root.tables("attacks", |name, keys| read_table(name, keys, attack::decode))?,
             defences: root.tables("defences", |name, keys| read_table(name, keys, defence::decode))?,
         };
-        defence::resolve_stacks(&mut sweep.defences, |method| {
-            defence::decode(method, Source { path, text: "" }.root()?)
-        })?;
+        stack::resolve(&mut sweep.defences, |method| defence::decode(method, Source { path, text: "" }.root()?))?;
         sweep.check()?;
         Ok(sweep)
     }

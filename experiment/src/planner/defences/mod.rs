@@ -1,16 +1,20 @@
 //! The defended cells of one prefix.
 
+mod certificate;
+mod controls;
+mod threats;
+
 use super::attacks::{Attacks, Undefended};
 use super::cost;
 use super::graph::{Graph, Job, Shard};
 use super::pipeline::{Builder, Pipeline, Step};
 use super::setting::{Setting, Victim, job_name, role_name};
-use crate::guard::{Back, Changes, Control, Front, Guard, Threats};
-use crate::job::{self, Attack, Search, Spec, numbered};
+use crate::guard::Back;
+use crate::job::{self, Spec, numbered};
 use crate::methods::{StepSearch, Threat};
 use crate::plan::{Cell, Labels, Role};
-use crate::sweep::defence::{Choose, Defence, Part, StepSize, VerifyKeys};
-use crate::sweep::{CLEAN, Table, UNDEFENDED};
+use crate::sweep::defence::{Choose, Defence, Part, StepSize};
+use crate::sweep::{CLEAN, Table};
 use anyhow::{Context, Result};
 use itertools::Itertools;
 use serde_json::json;
@@ -19,9 +23,6 @@ use std::collections::HashMap;
 /// Every shard of a robust prefix sorts all the rows to find its batches, so shards are few and large.
 const SHARD_ROWS: usize = 256;
 const MAX_SHARDS: usize = 32;
-/// Under `query`, each query tunes a whole batch.
-const QUERIED_SHARD_ROWS: usize = 8;
-const CONTROL_SEEDS: u64 = 5;
 
 pub fn plan<'a>(graph: &mut Graph, setting: &'a Setting, victim: &'a Victim, attacks: &mut Attacks<'a>) -> Result<()> {
     for table in &setting.sweep.defences {
@@ -189,73 +190,6 @@ impl<'a> Defender<'a> {
         Ok(job)
     }
 
-    /// A search queries through a defence with no batch state unless it is told not to, and through a robust prefix only
-    /// if it is told to. Triggers are searched again for a defence's own prefix.
-    fn attack(
-        &self,
-        graph: &mut Graph,
-        attacks: &Attacks,
-        rows: &Undefended,
-        clean: &Job,
-        setup: &Setup,
-    ) -> Result<(Threat, Vec<Shard>)> {
-        let (pipeline, setting) = (&setup.pipeline, self.builder.setting);
-        let (planned, tuning) = (rows.attack.as_ref().context("an attack's rows name it")?, pipeline.guard.tuning());
-        let threat = match (&planned.attack, planned.threat) {
-            (_, Some(Threat::Static)) => Threat::Static,
-            (Attack::Search { .. }, threat) if tuning.is_some() => threat.unwrap_or(Threat::Static),
-            (Attack::Search { .. }, _) => Threat::Query,
-            _ if pipeline.has_plain_prefix => Threat::Static,
-            _ => match attacks.triggers_for(graph, planned, &pipeline.prefix, self.builder.name)? {
-                Some(triggers) => {
-                    return Ok((
-                        Threat::Transfer,
-                        self.replay(&attacks.with_triggers(graph, rows, triggers, self.builder.name)?, pipeline)?,
-                    ));
-                }
-                None => Threat::Static,
-            },
-        };
-        let (Attack::Search { search, max_queries }, Threat::Query | Threat::Transfer) = (&planned.attack, threat)
-        else {
-            return Ok((threat, self.replay(rows, pipeline)?));
-        };
-        let split = setting.data.split(Role::Test)?;
-        let attack = cost::attack(setting.facts(), split, rows.count, &planned.attack);
-        let (shards, cost) = match (tuning, threat) {
-            (Some(tuning), Threat::Query) => {
-                (rows.count.div_ceil(QUERIED_SHARD_ROWS), attack * tuning.batch.0 as f64 * self.overhead(pipeline)?)
-            }
-            (Some(_), _) => (clean.nodes.len(), 3.0 * attack),
-            (None, _) => (clean.nodes.len(), attack * self.overhead(pipeline)?),
-        };
-        let shard = |shard: usize| {
-            let (own, of) = if tuning.is_some() { (shard, shards) } else { (0, 1) };
-            let (guard, search) = (pipeline.guard.clone(), search.clone());
-            let spec = Spec::Adapt {
-                task: setting.task(),
-                guard,
-                search,
-                max_queries: *max_queries,
-                threat,
-                shard: own,
-                shards: of,
-            };
-            // With no batch state, a shard needs only its own rows.
-            let taken =
-                |all: Vec<_>| if tuning.is_some() { all } else { all.into_iter().skip(shard).take(1).collect() };
-            let named = |name, all: Vec<_>| {
-                taken(all).into_iter().enumerate().map(move |(place, input)| (numbered(name, &[place]), input))
-            };
-            self.shard(spec, cost / shards as f64, pipeline)
-                .with_all(named(job::CLEAN, clean.scored().collect()))
-                .with_all(named(job::SCORED, rows.job.scored().filter(|_| threat == Threat::Transfer).collect()))
-                .with_all(named(job::CANDIDATES, rows.candidates.clone()))
-                .with_all(planned.inputs.clone())
-        };
-        Ok((threat, (0..shards).map(shard).collect()))
-    }
-
     /// The defence on texts that are already made.
     fn replay(&self, rows: &Undefended, pipeline: &Pipeline) -> Result<Vec<Shard>> {
         let (setting, guard) = (self.builder.setting, &pipeline.guard);
@@ -280,93 +214,6 @@ impl<'a> Defender<'a> {
             self.shard(spec(shard, shards), cost / shards as f64, pipeline).with_all(rows.job.scored_as(Vec::new()))
         };
         Ok((0..shards).map(shard).collect())
-    }
-
-    fn controls(
-        &self,
-        graph: &mut Graph,
-        rows: &Undefended,
-        clean: &Undefended,
-        defended: &Job,
-        setup: &Setup,
-    ) -> Result<()> {
-        let seeded = itertools::iproduct!(
-            [Control::RandomOffset, Control::RandomSubspace, Control::Shuffled],
-            1..=CONTROL_SEEDS
-        );
-        let mixed = [25, 50, 75].map(Control::Mixed).into_iter().filter(|_| rows.cell.attack != CLEAN);
-        for control in seeded.map(|(control, seed)| control(seed)).chain(mixed).chain([1, 2, 4, 8].map(Control::Size)) {
-            let mut pipeline = setup.pipeline.clone();
-            if let Back::Tuned { tuning, control: own, .. } = &mut pipeline.guard.back {
-                match control {
-                    Control::Size(size) => tuning.batch.0 = size,
-                    _ => *own = Some(control),
-                }
-            }
-            let of_clean = clean.job.scored().enumerate().filter(|_| matches!(control, Control::Mixed(_)));
-            let of_clean = of_clean.map(|(shard, input)| (numbered(job::CLEAN, &[shard]), input)).collect_vec();
-            let shards =
-                self.replay(rows, &pipeline)?.into_iter().map(|shard| shard.with_all(of_clean.clone())).collect();
-            let cell = self.cell(&rows.cell, setup);
-            let cell = Cell { role: Role::Check, labels: cell.labels.and("control", "", &control), ..cell };
-            let mark = format!("{}={}", json!(control)["name"].as_str().unwrap_or(""), json!(control)["value"]);
-            self.add(
-                graph,
-                cell,
-                &Setup { mark, pipeline, clean: HashMap::new(), ..*setup },
-                Some(defended),
-                rows,
-                shards,
-            )?;
-        }
-        Ok(())
-    }
-
-    fn certify(&self, graph: &mut Graph, attacks: &mut Attacks, keys: &VerifyKeys, setup: &mut Setup) -> Result<()> {
-        let (setting, rows) = (self.builder.setting, attacks.clean_sample(graph, keys.test_rows)?);
-        let is_bare = setup.pipeline.has_plain_prefix && setup.pipeline.guard == Guard::default();
-        let clean = if is_bare { rows.job.clone() } else { self.clean(graph, &rows, setup)? };
-        let is_encoded = setup.pipeline.guard.fronts == [Front::Encodings];
-        let changes = keys.changes.unwrap_or(if is_encoded { Changes::Typos } else { Changes::Synonyms });
-        let threats = Threats {
-            changes,
-            radius: keys.radius.map(|it| it.0).or((!is_encoded || changes != Changes::Typos).then_some(1)),
-        };
-        let (search, guard) = (Search::Verify(threats), setup.pipeline.guard.clone());
-        let attack = Attack::Search { search: search.clone(), max_queries: None };
-        let cost = cost::attack(setting.facts(), setting.data.split(Role::Test)?, rows.count, &attack)
-            / if is_encoded { 100.0 } else { 1.0 };
-        let spec = Spec::Adapt {
-            task: setting.task(),
-            guard,
-            search,
-            max_queries: None,
-            threat: Threat::Query,
-            shard: 0,
-            shards: 1,
-        };
-        let shard = |scored| {
-            self.shard(spec.clone(), cost / clean.nodes.len() as f64, &setup.pipeline)
-                .with(numbered(job::CLEAN, &[0]), scored)
-        };
-        let words = threats.radius.map_or("any".into(), |radius| radius.to_string());
-        let cell = if is_bare {
-            Cell { defence: UNDEFENDED.into(), ..rows.cell.clone() }
-        } else {
-            self.cell(&rows.cell, setup)
-        };
-        let attack = format!(
-            "certified ({words} {})",
-            json!(changes).as_str().unwrap_or("").trim_end_matches(|end| end == 's' && words == "1")
-        );
-        let cell = Cell {
-            role: Role::Certificate,
-            attack,
-            labels: cell.labels.and("certificate", "", &threats),
-            threat: "all".into(),
-            ..cell
-        };
-        self.add(graph, cell, setup, Some(&clean), &rows, clean.scored().map(shard).collect()).map(drop)
     }
 
     /// What the defence costs, in plain passes.

@@ -1,0 +1,57 @@
+//! The robust prefix again, with one part at a time made senseless.
+
+use super::{Defender, Setup};
+use crate::guard::{Back, Control};
+use crate::job::{self, numbered};
+use crate::plan::{Cell, Role};
+use crate::planner::attacks::Undefended;
+use crate::planner::graph::{Graph, Job};
+use crate::sweep::CLEAN;
+use anyhow::Result;
+use itertools::Itertools;
+use serde_json::json;
+use std::collections::HashMap;
+
+const CONTROL_SEEDS: u64 = 5;
+
+impl Defender<'_> {
+    pub(super) fn controls(
+        &self,
+        graph: &mut Graph,
+        rows: &Undefended,
+        clean: &Undefended,
+        defended: &Job,
+        setup: &Setup,
+    ) -> Result<()> {
+        let seeded = itertools::iproduct!(
+            [Control::RandomOffset, Control::RandomSubspace, Control::Shuffled],
+            1..=CONTROL_SEEDS
+        );
+        let mixed = [25, 50, 75].map(Control::Mixed).into_iter().filter(|_| rows.cell.attack != CLEAN);
+        for control in seeded.map(|(control, seed)| control(seed)).chain(mixed).chain([1, 2, 4, 8].map(Control::Size)) {
+            let mut pipeline = setup.pipeline.clone();
+            if let Back::Tuned { tuning, control: own, .. } = &mut pipeline.guard.back {
+                match control {
+                    Control::Size(size) => tuning.batch.0 = size,
+                    _ => *own = Some(control),
+                }
+            }
+            let of_clean = clean.job.scored().enumerate().filter(|_| matches!(control, Control::Mixed(_)));
+            let of_clean = of_clean.map(|(shard, input)| (numbered(job::CLEAN, &[shard]), input)).collect_vec();
+            let shards =
+                self.replay(rows, &pipeline)?.into_iter().map(|shard| shard.with_all(of_clean.clone())).collect();
+            let cell = self.cell(&rows.cell, setup);
+            let cell = Cell { role: Role::Check, labels: cell.labels.and("control", "", &control), ..cell };
+            let mark = format!("{}={}", json!(control)["name"].as_str().unwrap_or(""), json!(control)["value"]);
+            self.add(
+                graph,
+                cell,
+                &Setup { mark, pipeline, clean: HashMap::new(), ..*setup },
+                Some(defended),
+                rows,
+                shards,
+            )?;
+        }
+        Ok(())
+    }
+}
