@@ -119,7 +119,7 @@ fn the_page_follows_a_lab_from_empty_through_training_and_a_failure_to_its_examp
     browser.wait_for("Not finished: 1 of 3 cells");
     browser.assert_sound();
 
-    browser.click("#results td:last-child a");
+    browser.click("#results td:nth-last-child(2) a");
     browser.wait_for("Wrong under attack");
     let successes = project.value("SELECT successes FROM attack_measures");
     assert_eq!(browser.value("document.querySelector('tbody').rows.length"), successes);
