@@ -35,10 +35,14 @@ wheel: .tools/build/installed
 check-wheel: wheel
 	PYTHON=$(PYTHON) tests/installed/run.sh $(CURDIR)/dist/*.whl
 
+SMOL := --model HuggingFaceTB/SmolLM2-135M --jobs score queries robust train4 train32 pgd
+
 # BENCH holds options for bench/speed.py, such as BENCH="--model distilbert/distilgpt2".
 bench: build demo/test.jsonl .tools/peer/installed
 	cargo build $(CARGO_FLAGS) --examples
 	.tools/peer/bin/python bench/speed.py --data demo/test.jsonl $(BENCH)
+	@echo
+	.tools/peer/bin/python bench/speed.py --data demo/test.jsonl $(BENCH) $(SMOL)
 	@echo
 	@target/release/examples/coordinator_speed
 	@echo

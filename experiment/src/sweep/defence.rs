@@ -194,13 +194,13 @@ pub(super) struct StackKeys {
 
 impl Default for SimplifyKeys {
     fn default() -> SimplifyKeys {
-        SimplifyKeys { rare: Count(2) }
+        SimplifyKeys { rare: Count(8) }
     }
 }
 
 impl Default for CropKeys {
     fn default() -> CropKeys {
-        CropKeys { drop: vec![0, 3, 5], rare: 2 }
+        CropKeys { drop: vec![3, 5], rare: 2 }
     }
 }
 
