@@ -76,6 +76,9 @@ fn in_plain_words(cell: &[&Control], undefended: f64, defended: f64) -> String {
         cell[0].name,
         100.0 * (defended - undefended)
     );
+    if undefended > high {
+        return format!("{start}: it does harm.");
+    }
     if undefended >= low {
         return format!("{start}, which is within the noise, so there is no gain to explain.");
     }
@@ -117,6 +120,9 @@ fn in_plain_words(cell: &[&Control], undefended: f64, defended: f64) -> String {
             .filter(|it| it.control == control && setting.is_none_or(|setting| it.setting == setting))
             .collect_vec();
         let accuracy = (!own.is_empty()).then(|| mean(&own, |it| it.accuracy))?;
+        // Only a quarter of a mixed batch is attacked.
+        let (low, high) =
+            if control == "mixed" { wilson(defended * cell[0].rows / 4.0, cell[0].rows / 4.0) } else { (low, high) };
         let verdict = if accuracy < low { if_worse } else { if_as_good };
         let beyond = if accuracy > high { ", which is more" } else { "" };
         Some(format!("{subject} gains {:.1}{beyond}, so {verdict}.", 100.0 * (accuracy - undefended)))

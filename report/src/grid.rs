@@ -64,7 +64,7 @@ impl Cell {
                     c.transferred, clean.role = 'sample' AS is_sample, c.step_choice IS NOT NULL AS is_chosen,
                     c.settings ->> '$.attack.profile' AS profile, c.settings -> '$.attack.epochs' IS NOT NULL AS has_searched_triggers,
                     iif(c.defence = 'none', NULL, c.settings ->> '$.defence.lr') AS lr, c.rows,
-                    iif(clean.rows IS NULL, NULL, c.accuracy) AS accuracy, c.macro_f1, c.majority,
+                    iif(clean.rows IS NULL, NULL, c.accuracy) AS accuracy, iif(c.role = 'test', c.macro_f1, NULL) AS macro_f1, c.majority,
                     1.0 * clean.correct / clean.rows AS clean_accuracy
                 FROM _cells c
                 CROSS JOIN cells planned ON planned.id = c.id
@@ -107,7 +107,11 @@ pub struct Score {
 
 impl Spot {
     pub fn score(&self, metric: Metric) -> Option<Score> {
-        let done = self.0.iter().filter(|cell| cell.accuracy.is_some()).collect_vec();
+        let done = self
+            .0
+            .iter()
+            .filter(|cell| cell.accuracy.is_some() && (metric == Metric::Accuracy || cell.role == "test"))
+            .collect_vec();
         let values =
             done.iter().filter_map(|cell| if metric == Metric::Accuracy { cell.accuracy } else { cell.macro_f1 });
         let (rows, (mean, spread)) = (done.first()?.rows?, mean_and_spread(&values.collect_vec()));
@@ -116,7 +120,9 @@ impl Spot {
     }
 
     fn entry(&self, metric: Metric, is_void: bool) -> Entry {
-        let Some(cell) = self.0.first() else { return "".into() };
+        let Some(cell) = self.0.first().filter(|cell| metric == Metric::Accuracy || cell.role == "test") else {
+            return "".into();
+        };
         let Some(Score { mean, spread, interval, seeds, .. }) = self.score(metric) else { return "…".into() };
         let spread = spread.map_or(String::new(), |spread| format!(" ± {:.1}", 100.0 * spread));
         let clean = self.0.iter().filter_map(|cell| cell.clean_accuracy).collect_vec();
@@ -249,7 +255,12 @@ impl Grid {
             let clean = row.spots.iter().find(|spot| spot.0.iter().any(|cell| cell.attack == CLEAN));
             Some(clean?.score(Metric::Accuracy)?.interval?.0 <= self.majority()?)
         };
-        let mut plain = self.rows.iter().filter(|other| other.defence == "none" && other.prefix == row.prefix);
+        let is_its_variant =
+            |other: &Row| format!("{} ", row.variant).starts_with(format!("{} ", other.variant).trim_start());
+        let mut plain = self
+            .rows
+            .iter()
+            .filter(|other| other.defence == "none" && other.prefix == row.prefix && is_its_variant(other));
         row.defence != "none"
             && is_at_chance(row) == Some(true)
             && plain.all(|plain| is_at_chance(plain) == Some(false))
@@ -277,6 +288,7 @@ impl Grid {
         let rows = sizes(0).filter(|(_, cell)| cell.role == "test").map(|(rows, _)| rows).unique().join(" or ");
         let samples = sizes(1)
             .filter(|(_, cell)| cell.per_attack == 0)
+            .chain(sizes(0).filter(|(own, cell)| cell.role == "worst" && own.to_string() != rows))
             .map(|(rows, cell)| format!("; {} on {rows} of them", cell.column()))
             .unique()
             .join("");
@@ -323,7 +335,7 @@ impl Grid {
             has(|cell| cell.role == "worst").then(|| "The worst case is the rows that are right when clean and under every attack.".into()),
             has(|cell| cell.role == "certificate").then(|| "Certified rows are right under every text within that many changes.".into()),
             self.rows.iter().any(|row| self.is_useless(row)).then(|| {
-                "A useless defence is no better than the commonest label on clean rows, so its accuracy under attack means nothing.".into()
+                "A useless defence is not clearly better than the commonest label on clean rows, so its accuracy under attack means nothing.".into()
             }),
             has(|cell| cell.transferred == 1)
                 .then(|| "† Transferred: the attack was not made for this prefix.".into()),

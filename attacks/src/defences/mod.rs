@@ -5,14 +5,15 @@ pub mod normalise;
 pub mod simplify;
 pub mod spellcheck;
 
-use crate::words::{capitalised, is_word, tokens};
+use crate::words::{capitalised, tokens};
 use itertools::Itertools;
 use prefixlab_experiment::guard::Words;
 use std::collections::HashMap;
 
 /// `listed` are the user's words, with their counts.
 pub fn count_words<'a>(texts: impl Iterator<Item = &'a str>, listed: Vec<(String, u64)>) -> Vec<(String, u64)> {
-    let seen = texts.flat_map(tokens).filter(|token| is_word(token)).map(|word| (word.to_lowercase(), 1));
+    let seen =
+        texts.flat_map(tokens).filter(|token| token.contains(char::is_alphabetic)).map(|word| (word.to_lowercase(), 1));
     let counts = seen.chain(listed).into_grouping_map().reduce(|sum: u64, _, count| sum.saturating_add(count));
     counts.into_iter().sorted_by(|a, b| b.1.cmp(&a.1).then(a.0.cmp(&b.0))).collect()
 }

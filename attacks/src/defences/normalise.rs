@@ -12,7 +12,7 @@ pub fn without_accents(text: &str) -> String {
 /// Maps a word's look-alikes to Latin letters if that leaves it all ASCII. So other scripts stay as they are, and so
 /// does a text with no Latin letter at all.
 pub fn without_look_alikes(text: &str) -> String {
-    if !text.contains(|letter: char| letter.is_ascii_alphabetic()) {
+    if !without_accents(text).contains(|letter: char| letter.is_ascii_alphabetic()) {
         return text.into();
     }
     let clean = Draft::new(text, Layout::Original);

@@ -1,10 +1,10 @@
 //! A spelling corrector: a stand-in, with no context and no training, for Pruthi et al.'s word recogniser (2019).
 
-use super::{Vocabulary, cased_like};
+use super::{Vocabulary, cased_like, normalise::without_accents};
 use crate::words::{Draft, Layout, is_word};
 use itertools::Itertools;
 use prefixlab_experiment::guard::Backoff;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 const SHORTEST_WORD: usize = 3;
 /// No word is this long, and the work for one grows with its square.
@@ -17,6 +17,8 @@ pub struct Corrector<'a> {
     by_shape: HashMap<Vec<char>, usize>,
     /// Two words one edit apart are equal, or one is, once a letter is deleted from each or either.
     by_deletion: HashMap<String, Vec<usize>>,
+    /// Known words as they are once their accents have been dropped.
+    unaccented: HashSet<String>,
 }
 
 impl<'a> Corrector<'a> {
@@ -33,7 +35,8 @@ impl<'a> Corrector<'a> {
         let by_shape = words().rev().map(|(rank, word)| (shape(word), rank)).collect();
         let by_deletion =
             words().flat_map(|(rank, word)| deletions(word).map(move |short| (short, rank))).into_group_map();
-        Corrector { vocabulary, backoff, by_shape, by_deletion }
+        let unaccented = words().filter(|(_, word)| !word.is_ascii()).map(|(_, word)| without_accents(word)).collect();
+        Corrector { vocabulary, backoff, by_shape, by_deletion, unaccented }
     }
 
     pub fn correct(&self, text: &str) -> String {
@@ -78,7 +81,7 @@ impl<'a> Corrector<'a> {
     }
 
     fn knows(&self, word: &str) -> bool {
-        self.vocabulary.rank(word).is_some()
+        self.vocabulary.rank(word).is_some() || self.unaccented.contains(word)
     }
 }
 

@@ -31,6 +31,8 @@ fn the_corrector_mends_typos_splits_and_accents_and_leaves_known_words() {
         assert_eq!(pass.correct(&without_accents(typo)), "movie");
     }
     assert_eq!(pass.correct(TRAINING), TRAINING);
+    let seen = self::vocabulary("and and care care 2nd café");
+    assert_eq!(Corrector::new(&seen, Backoff::Pass).correct("2nd cafe"), "2nd cafe");
     assert_eq!(pass.correct("Mvoie of 1999: zebra"), "Movie of 1999: zebra");
     assert_eq!(neutral.correct("Mvoie of 1999: zebra"), "Movie of 1999: a");
 }
@@ -38,6 +40,7 @@ fn the_corrector_mends_typos_splits_and_accents_and_leaves_known_words() {
 #[test]
 fn look_alikes_turn_latin_and_other_scripts_stay() {
     assert_eq!(without_look_alikes("a g\u{43e}\u{43e}d ƒílm, 很好"), "a good film, 很好");
+    assert_eq!(without_look_alikes("ĝŕéáţ"), "great");
     assert_eq!(without_look_alikes("оса"), "оса");
 }
 

@@ -60,6 +60,10 @@ impl Defence {
             count(|it| matches!(it, Part::RobustPrefix(_) | Part::Verify(_))) <= 1,
             "the robust prefix's answer depends on its batch, so it has no certificate; use `fixed-robust-prefix`"
         );
+        ensure!(
+            !self.parts.iter().rev().skip(1).any(|it| matches!(it, Part::Verify(_))),
+            "`verify` certifies the whole stack; list it last"
+        );
         Ok(())
     }
 }

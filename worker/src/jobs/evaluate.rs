@@ -75,8 +75,10 @@ pub fn deliver_batches(job: &mut Job, defended: &Defended, rows: Vec<(Scored, us
 /// A seeded share of the rows attacked, and the rest clean.
 fn mixed(attacked: Vec<Scored>, clean: Vec<Scored>, per_cent: u64) -> Vec<Scored> {
     let examples = clean.iter().map(|row| row.example.clone()).collect_vec();
-    let chosen: HashSet<u32> =
-        data::draw(&examples, per_cent).take(examples.len() * per_cent as usize / 100).map(|it| it.row).collect();
+    let chosen: HashSet<u32> = data::draw(&examples, per_cent)
+        .take((examples.len() * per_cent as usize).div_ceil(100))
+        .map(|it| it.row)
+        .collect();
     attacked
         .into_iter()
         .zip(clean)

@@ -5,7 +5,6 @@ use super::victim::Victim;
 use crate::defended::Defended;
 use crate::program::Running;
 use anyhow::{Context, Result};
-use itertools::Itertools;
 use prefixlab_attacks::command::{self, Conversation};
 use prefixlab_attacks::defences::encodings::{Encoder, typo_ball};
 use prefixlab_attacks::driver::{self, Oracle};
@@ -33,6 +32,8 @@ pub struct Searcher<'a> {
     files: Vec<Vec<u8>>,
     /// Behind robust encodings alone, typos that encode alike need one query between them.
     encoder: Option<Encoder<'a>>,
+    /// A front end or a shorter word can bring text past the cut into view, which a certificate must cover.
+    takes_whole_texts: bool,
 }
 
 impl<'a> Searcher<'a> {
@@ -56,12 +57,14 @@ impl<'a> Searcher<'a> {
             candidates: candidates.into_iter().map(|own| (own.row, own)).collect(),
             files: if let Search::Command { program, .. } = search { job.program_files(program)? } else { Vec::new() },
             encoder: None,
+            takes_whole_texts: matches!(search, Search::Verify(_)),
         })
     }
 
     pub fn through(self, defended: &Defended<'a>) -> Searcher<'a> {
         Searcher {
             encoder: (defended.guard.fronts == [Front::Encodings]).then(|| Encoder::new(defended.vocabulary)),
+            takes_whole_texts: self.takes_whole_texts || !defended.guard.fronts.is_empty(),
             ..self
         }
     }
@@ -74,7 +77,14 @@ impl<'a> Searcher<'a> {
         clean: &[Scored],
         progress: Progress,
     ) -> Result<Vec<Scored>> {
-        let texts: Vec<_> = clean.iter().map(|row| self.victim.read_part(&row.example.text, row)).try_collect()?;
+        let mut texts = Vec::new();
+        for row in clean {
+            texts.push(if self.takes_whole_texts {
+                &row.example.text[..]
+            } else {
+                self.victim.read_part(&row.example.text, row)?
+            });
+        }
         let pool = Pool::new(clean, self.max_queries, queried.depends_on_row());
         let mut rows = match self.search {
             Search::Command { seed, program } if !pool.open_rows().is_empty() => {

@@ -53,8 +53,9 @@ impl Defender<'_> {
         } else {
             self.cell(&rows.cell, setup)
         };
+        let sample = keys.test_rows.map_or(String::new(), |rows| format!(" of {}", rows.0));
         let attack = format!(
-            "certified ({words} {})",
+            "certified ({words} {}){sample}",
             json!(changes).as_str().unwrap_or("").trim_end_matches(|end| end == 's' && words == "1")
         );
         let cell = Cell {
