@@ -52,7 +52,8 @@ pub async fn sheet(selection: &Selection<'_>) -> Result<Sheet> {
         let keys =
             [cell[0].name.clone(), cell[0].attack.clone(), percent(undefended), percent(defended)].map(Entry::from);
         sheet.rows.push(keys.into_iter().chain(columns.iter().map(entry)).collect());
-        sheet.notes.extend((cell[0].attack != CLEAN).then(|| in_plain_words(&cell, undefended, defended)));
+        let clean = all.iter().filter(|it| it.attack == CLEAN && it.name == cell[0].name).collect_vec();
+        sheet.notes.extend((cell[0].attack != CLEAN).then(|| in_plain_words(&cell, &clean, undefended, defended)));
     }
     sheet.notes.push(
         "Random controls are means over five seeds. Mixed batches show their attacked rows / their clean rows.".into(),
@@ -68,7 +69,7 @@ fn mean(controls: &[&Control], share: fn(&Control) -> f64) -> f64 {
 }
 
 /// A control differs from the defence where it lies outside the defence's 95% interval.
-fn in_plain_words(cell: &[&Control], undefended: f64, defended: f64) -> String {
+fn in_plain_words(cell: &[&Control], clean: &[&Control], undefended: f64, defended: f64) -> String {
     let (low, high) = wilson(defended * cell[0].rows, cell[0].rows);
     let start = format!(
         "Under {} ({}), the defence gains {:.1} points",
@@ -101,7 +102,7 @@ fn in_plain_words(cell: &[&Control], undefended: f64, defended: f64) -> String {
             "shuffled",
             None,
             "With shuffled batches it",
-            "the order of the rows does not matter",
+            "sorting rows by length is not what helps",
             "it depends on sorting rows by length",
         ),
         (
@@ -114,12 +115,19 @@ fn in_plain_words(cell: &[&Control], undefended: f64, defended: f64) -> String {
         ("size", Some(1), "On each row alone it", "it needs no batch", "it needs a batch"),
     ];
     let sentences = findings.into_iter().filter_map(|(control, setting, subject, if_as_good, if_worse)| {
-        let own = cell
-            .iter()
-            .copied()
-            .filter(|it| it.control == control && setting.is_none_or(|setting| it.setting == setting))
-            .collect_vec();
+        let is_own = |it: &&Control| it.control == control && setting.is_none_or(|setting| it.setting == setting);
+        let [own, on_clean] = [cell, clean].map(|all| all.iter().copied().filter(is_own).collect_vec());
         let accuracy = (!own.is_empty()).then(|| mean(&own, |it| it.accuracy))?;
+        // A coin toss would "gain" too.
+        if let Some(first) = on_clean.first() {
+            let (kept, usual) = (mean(&on_clean, |it| it.accuracy), mean(&on_clean, |it| it.defended_accuracy));
+            if kept < wilson(usual * first.rows, first.rows).0 {
+                return Some(format!(
+                    "{subject} loses {:.1} more points on clean rows, so its gain is no defence.",
+                    100.0 * (usual - kept)
+                ));
+            }
+        }
         // Only a quarter of a mixed batch is attacked.
         let (low, high) =
             if control == "mixed" { wilson(defended * cell[0].rows / 4.0, cell[0].rows / 4.0) } else { (low, high) };
