@@ -4,6 +4,7 @@
 //! search to its next question, scores all the questions at once, and repeats.
 
 use crate::pool::{Outcome, Pool, Progress, Victim};
+use crate::words::Draft;
 use anyhow::Result;
 use itertools::Itertools;
 use prefixlab_experiment::rows::{Example, Scored, argmax};
@@ -92,4 +93,22 @@ pub fn attack(
     }
     drop(searches);
     Ok(pool.into_inner().into_rows())
+}
+
+/// What a search makes of its draft.
+impl Draft<'_> {
+    pub fn fooled(&self) -> Outcome {
+        Outcome::Fooled { text: self.text(), edits: self.edits() }
+    }
+
+    /// The verdict from which a search starts, or its outcome if it need not. A rebuilt text costs one more query.
+    pub async fn start(&self, oracle: &Oracle<'_, '_>) -> Result<Verdict, Outcome> {
+        if !self.is_rebuilt() {
+            return Ok(oracle.clean);
+        }
+        match oracle.ask_one(&self.text()).await {
+            Some(verdict) if verdict.fooled => Err(Outcome::FooledByFormat(self.text())),
+            verdict => verdict.ok_or(Outcome::Failed),
+        }
+    }
 }

@@ -4,6 +4,7 @@ pub mod command;
 pub mod defences;
 pub mod distance;
 pub mod driver;
+pub mod look_alikes;
 pub mod pool;
 pub mod pwws;
 pub mod rewrite;

@@ -1,7 +1,7 @@
 //! Words that may stand in for the tokens of a text.
 
 use crate::wordnet::{PartOfSpeech, WordNet};
-use crate::words::{capitalised, is_word};
+use crate::words::{cased_like, is_word};
 use english_pos_tagger::Tagger;
 use itertools::Itertools;
 use prefixlab_experiment::{methods::Profile, vectors::WordVectors};
@@ -46,9 +46,8 @@ impl Synonyms {
         let word = token.to_lowercase();
         let part = part.filter(|_| is_word(&word) && !stop_words::get("en").contains(&word.as_str()));
         let synonyms = part.map(|part| self.wordnet.synonyms(&word, part)).unwrap_or_default();
-        let capital = token.starts_with(char::is_uppercase);
         let single_words = synonyms.into_iter().filter(|lemma| !lemma.contains('_'));
-        single_words.map(|lemma| if capital { capitalised(lemma) } else { lemma.into() }).collect()
+        single_words.map(|lemma| cased_like(token, lemma)).collect()
     }
 
     /// OpenAttack cuts a phrase to its first word, and offers a function word's first letter as its synonym.

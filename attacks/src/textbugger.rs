@@ -60,8 +60,8 @@ pub async fn search(oracle: &Oracle<'_, '_>, text: &str, substitutes: &dyn Subst
         let bugs = bugs(tokens[word], &substitutes.candidates(&tokens, word), Profile::Standard, &mut random);
         let bugs = bugs.into_iter().filter(|bug| bug != tokens[word]).collect_vec();
         let verdicts = oracle.ask(bugs.iter().map(|bug| draft.with(&[word], bug))).await;
-        // With three or more classes, the lowest probability need not be the one that fools the victim.
-        let helpful = bugs.iter().zip(verdicts).filter(|(_, verdict)| verdict.p < p);
+        // With three or more classes, a bug may fool the victim though it does not lower that probability.
+        let helpful = bugs.iter().zip(verdicts).filter(|(_, verdict)| verdict.fooled || verdict.p < p);
         if let Some((bug, verdict)) = helpful.min_by(|a, b| b.1.fooled.cmp(&a.1.fooled).then(a.1.p.total_cmp(&b.1.p))) {
             draft.replace(&[word], bug);
             if verdict.fooled {

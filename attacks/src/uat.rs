@@ -33,7 +33,7 @@ impl DevScore {
     }
 }
 
-pub struct Search<'a> {
+pub struct BeamSearch<'a> {
     pub settings: &'a TriggerSearch,
     pub initial_token: u32,
     /// The tokens that a trigger may hold.
@@ -41,7 +41,7 @@ pub struct Search<'a> {
     pub seed: u64,
 }
 
-impl Search<'_> {
+impl BeamSearch<'_> {
     /// The trigger that leaves the lowest dev accuracy. In the standard profile, an epoch that does not lower it is
     /// the last. `lengths` are those of the training rows, and `progress` hears the share of the batches that are done.
     pub fn run(

@@ -1,21 +1,12 @@
 //! VIPER (Eger et al., 2019): letters swapped at random for ones that look alike.
 
 use crate::driver::Oracle;
+use crate::look_alikes::Table;
 use crate::pool::Outcome;
-use crate::words::{Draft, Layout};
-use itertools::Itertools;
-use prefixlab_experiment::methods::{LookAlikes, Viper};
+use crate::words::Draft;
+use prefixlab_experiment::methods::Viper;
 use prefixlab_experiment::random::{Stream, stream};
 use rand::{RngExt, seq::IndexedRandom};
-use std::collections::HashMap;
-
-const NEIGHBOURS: usize = 12;
-const LAST_NAMED: char = '\u{7530}';
-const ECES_LOWER: &str = "âḃĉḑêḟǵĥîĵǩᶅḿňôṕʠřŝẗǔṽẘẍŷẑ";
-const ECES_UPPER: &str = "ÂḂĈĎÊḞĜĤÎĴǨĹḾŇÔṔQŘŜŤÛṼŴẌŶẐ";
-
-/// Each letter's neighbours.
-pub type Table = HashMap<char, Vec<char>>;
 
 /// Draws new disguises of the clean text until one fools the victim.
 pub async fn search(oracle: &Oracle<'_, '_>, text: &str, table: &Table, settings: Viper, seed: u64) -> Outcome {
@@ -23,15 +14,8 @@ pub async fn search(oracle: &Oracle<'_, '_>, text: &str, table: &Table, settings
         return Outcome::NoCandidates;
     }
     let mut random = stream(seed, "viper", &[oracle.example.row.into()]);
-    let clean = Draft::new(text, Layout::Original);
     for _ in 0..settings.generations.0 {
-        let mut draft = clean.clone();
-        for (index, token) in clean.tokens().into_iter().enumerate() {
-            let disguised = disguise(token, table, settings.probability.0, &mut random);
-            if disguised != token {
-                draft.replace(&[index], &disguised);
-            }
-        }
+        let draft = Draft::replacing(text, |token| Some(disguise(token, table, settings.probability.0, &mut random)));
         match oracle.ask_one(&draft.text()).await {
             Some(verdict) if verdict.fooled => return draft.fooled(),
             Some(_) => {}
@@ -45,43 +29,4 @@ pub fn disguise(text: &str, table: &Table, probability: f64, random: &mut Stream
     let mut neighbour =
         |letter| table.get(&letter).filter(|_| random.random_bool(probability))?.choose(random).copied();
     text.chars().map(|letter| neighbour(letter).unwrap_or(letter)).collect()
-}
-
-pub fn table(kind: LookAlikes) -> Table {
-    let letters = ('a'..='z').chain('A'..='Z');
-    let pairs = match kind {
-        LookAlikes::Eces => letters.zip(ECES_LOWER.chars().chain(ECES_UPPER.chars())).collect_vec(),
-        LookAlikes::Names => {
-            let marked = ('\u{80}'..=LAST_NAMED).filter_map(|other| Some((by_name(other)?, other)));
-            marked.sorted().map(|((letter, _), other)| (letter, other)).collect()
-        }
-        LookAlikes::Confusables => {
-            let by_skeleton = letters.into_group_map_by(|&letter| skeleton(letter));
-            let others = ('\u{80}'..='\u{ffff}').filter(|other| other.is_alphabetic());
-            let alike =
-                |other| by_skeleton.get(&skeleton(other)).into_iter().flatten().map(move |&letter| (letter, other));
-            others.flat_map(alike).collect()
-        }
-    };
-    let mut table = pairs.into_iter().into_group_map();
-    table.values_mut().for_each(|neighbours| neighbours.truncate(NEIGHBOURS));
-    table
-}
-
-pub(crate) fn skeleton(letter: char) -> String {
-    unicode_security::skeleton(&letter.to_string()).collect()
-}
-
-/// For `LATIN SMALL LETTER A WITH DOT ABOVE`, the letter `a` and the two words that set it apart.
-pub(crate) fn by_name(other: char) -> Option<(char, usize)> {
-    let name = unicode_names2::name(other)?.to_string();
-    let (case, rest) = name.strip_prefix("LATIN ")?.split_once(" LETTER ")?;
-    let (letter, mark) = rest.split_once(" WITH ").filter(|(_, mark)| !mark.contains("LETTER"))?;
-    let letter = letter.chars().exactly_one().ok()?;
-    let letter = match case {
-        "SMALL" => letter.to_ascii_lowercase(),
-        "CAPITAL" => letter,
-        _ => return None,
-    };
-    Some((letter, mark.split(' ').count()))
 }

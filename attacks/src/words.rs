@@ -1,7 +1,5 @@
 //! A text as tokens that can be replaced one by one.
 
-use crate::driver::{Oracle, Verdict};
-use crate::pool::Outcome;
 use prefixlab_experiment::rows::Edit;
 use regex::Regex;
 use std::{borrow::Cow, ops::Range, sync::LazyLock};
@@ -19,6 +17,11 @@ pub fn is_word(token: &str) -> bool {
 pub fn capitalised(word: &str) -> String {
     let mut letters = word.chars();
     letters.next().into_iter().flat_map(char::to_uppercase).chain(letters).collect()
+}
+
+/// `word` with the initial capital of `original`, if that has one.
+pub fn cased_like(original: &str, word: &str) -> String {
+    if original.starts_with(char::is_uppercase) { capitalised(word) } else { word.into() }
 }
 
 /// How tokens become a text again.
@@ -50,6 +53,20 @@ impl<'a> Draft<'a> {
         Draft { original, layout, current: spans.iter().map(token).collect(), spans, replaced: Vec::new() }
     }
 
+    /// The text with each token for which `change` has another replaced by it.
+    pub fn replacing(original: &'a str, mut change: impl FnMut(&str) -> Option<String>) -> Draft<'a> {
+        let mut draft = Draft::new(original, Layout::Original);
+        for index in 0..draft.spans.len() {
+            let token = &original[draft.span(index)];
+            change(token).filter(|other| other != token).into_iter().for_each(|other| draft.replace(&[index], &other));
+        }
+        draft
+    }
+
+    pub fn is_rebuilt(&self) -> bool {
+        self.layout != Layout::Original
+    }
+
     /// The tokens as they now stand.
     pub fn tokens(&self) -> Vec<&str> {
         self.current.iter().map(Cow::as_ref).collect()
@@ -75,7 +92,7 @@ impl<'a> Draft<'a> {
     pub fn with(&self, places: &[usize], replacement: &str) -> String {
         let tokens = self.current.iter().enumerate();
         let tokens = tokens.map(|(index, token)| if places.contains(&index) { replacement } else { token });
-        if self.layout != Layout::Original {
+        if self.is_rebuilt() {
             return rebuild(tokens);
         }
         let (mut text, mut copied) = (String::new(), 0);
@@ -98,21 +115,6 @@ impl<'a> Draft<'a> {
             Edit { at: self.original[..span.start].chars().count(), from: self.original[span].into(), to }
         };
         self.replaced.iter().map(edit).collect()
-    }
-
-    pub fn fooled(&self) -> Outcome {
-        Outcome::Fooled { text: self.text(), edits: self.edits() }
-    }
-
-    /// The verdict from which a search starts, or its outcome if it need not. A rebuilt text costs one more query.
-    pub async fn start(&self, oracle: &Oracle<'_, '_>) -> Result<Verdict, Outcome> {
-        if self.layout == Layout::Original {
-            return Ok(oracle.clean);
-        }
-        match oracle.ask_one(&self.text()).await {
-            Some(verdict) if verdict.fooled => Err(Outcome::FooledByFormat(self.text())),
-            verdict => verdict.ok_or(Outcome::Failed),
-        }
     }
 }
 

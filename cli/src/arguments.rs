@@ -11,7 +11,7 @@ use std::{path::PathBuf, time::Duration};
 #[command(
     name = "prefixlab",
     version,
-    after_help = "Example: prefixlab init --data reviews.csv && prefixlab run sweep.toml\n\nExit status: 0 done, 1 a job failed, 2 bad input, 128+N stopped by signal N."
+    after_help = "Example: prefixlab init --data reviews.csv && prefixlab run sweep.toml\n\nExit status: 0 done, 1 a job failed, 2 bad input, 128+N a sweep stopped by signal N."
 )]
 pub struct Arguments {
     /// The lab folder, which holds results.db, artifacts/ and logs/
@@ -76,7 +76,7 @@ pub enum Command {
         /// Any part of the name of the job that made them, if there are several
         job: Option<String>,
     },
-    /// Run read-only SQL on the views results, predictions, curves, costs and timings
+    /// Run read-only SQL on the views: results, predictions, curves, costs, timings and others
     #[command(
         after_help = "Example: prefixlab query \"SELECT clean_text, text FROM predictions WHERE status = 'success' LIMIT 5\""
     )]
@@ -180,12 +180,15 @@ pub struct PredictOptions {
     filters: Filters,
     /// Where a field stands, by name or from 1, as in text=review [default: as in the task]
     #[arg(long, value_name = "FIELD=COLUMN", value_parser = column)]
-    pub column: Vec<(String, Column)>,
+    pub column: Vec<(Option<String>, Column)>,
     /// Of the input, if not UTF-8
     #[arg(long, value_parser = encoding)]
     pub encoding: Option<&'static Encoding>,
     #[arg(long, value_enum, default_value = "jsonl")]
     pub format: PredictFormat,
+    /// With --access, run a defence's program on this machine; whoever can submit can then act as you
+    #[arg(long)]
+    pub allow_commands: bool,
     #[command(flatten)]
     pub devices: DeviceOptions,
 }
@@ -310,7 +313,7 @@ pub struct ResultsOptions {
 
 #[derive(Args)]
 pub struct Chosen {
-    /// NAME, or NAME@REVISION for an earlier revision [default: every sweep]
+    /// NAME, or NAME@REVISION for an earlier revision [default: every sweep; `explain` and `export` need one]
     sweep: Option<String>,
     #[command(flatten)]
     filters: Filters,
@@ -411,7 +414,7 @@ pub struct DeviceOptions {
     /// `cpu` or `cuda:N`; repeat it for more workers [default: every GPU, or else the CPU]
     #[arg(long)]
     pub device: Vec<Slot>,
-    /// CPU threads for each worker [default: an equal share of the cores]
+    /// CPU threads for each worker [default: an equal share of the cores, and at most 4 for a GPU]
     #[arg(long, value_parser = value_parser!(u16).range(1..))]
     pub threads: Option<u16>,
     /// Where workers keep what they download [default: ~/.cache/prefixlab]
@@ -449,10 +452,10 @@ fn encoding(name: &str) -> Result<&'static Encoding, &'static str> {
         .ok_or("expected a name such as windows-1252, latin1 or shift_jis")
 }
 
-fn column(text: &str) -> Result<(String, Column), String> {
-    let (field, column) = text.split_once('=').unwrap_or(("text", text));
+fn column(text: &str) -> Result<(Option<String>, Column), String> {
+    let (field, column) = text.split_once('=').map_or((None, text), |(field, column)| (Some(field.into()), column));
     let position = column.parse::<i64>().ok().map(TryInto::try_into).transpose()?;
-    Ok((field.into(), position.map_or_else(|| Column::Name(column.into()), Column::Position)))
+    Ok((field, position.map_or_else(|| Column::Name(column.into()), Column::Position)))
 }
 
 fn accuracy(text: &str) -> Result<f64, &'static str> {

@@ -1,7 +1,7 @@
 //! `doctor`: checks what a run needs, and says how to mend what it lacks.
 
 use crate::arguments::DeviceOptions;
-use crate::fleet::{Crew, worker_program};
+use crate::crew::{Crew, worker_program};
 use crate::output::say;
 use anyhow::{Context, Result, bail, ensure};
 use prefixlab_coordinator::reader::Place;

@@ -1,6 +1,6 @@
 //! What a run would do, and about how long it would take.
 
-use crate::fleet::Crew;
+use crate::crew::Crew;
 use crate::output;
 use crate::prepare::Prepared;
 use anyhow::Result;
@@ -60,7 +60,7 @@ pub async fn print(prepared: &Prepared, place: &Place, crew: &Crew) -> Result<()
 
 /// By kind of job, and under the empty name for all kinds together.
 async fn measured_rates(place: &Place, device: &str) -> Result<HashMap<String, f64>> {
-    if matches!(place, Place::Folder(lab) if !lab.database().exists()) {
+    if place.is_new() {
         return Ok(HashMap::new());
     }
     // An attempt that resumed from a checkpoint did only part of its job.

@@ -1,7 +1,7 @@
 //! `explain`: one more job on the rows of a finished cell.
 
 use crate::arguments::ExplainOptions;
-use crate::fleet::Crew;
+use crate::crew::Crew;
 use crate::output::print;
 use crate::prepare::Prepared;
 use crate::stored::StoredSweep;
@@ -14,8 +14,8 @@ use prefixlab_experiment::note;
 use prefixlab_experiment::plan::{Input, Node, Plan};
 use prefixlab_experiment::planner::explain;
 use prefixlab_experiment::sweep::{CLEAN, UNDEFENDED};
+use prefixlab_report::cell::Cell;
 use prefixlab_report::explanations;
-use prefixlab_report::grid::Cell;
 
 pub async fn explain(place: &Place, options: ExplainOptions) -> Result<Ending> {
     let selection = options.chosen.selection(place).await?;

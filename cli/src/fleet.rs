@@ -1,11 +1,9 @@
 //! This machine's worker processes: one for each device, restarted if it dies, and never left behind.
 
-use crate::arguments::DeviceOptions;
+use crate::crew::{Crew, worker_program};
 use crate::signals::Stop;
-use anyhow::{Context, Result, bail, ensure};
-use prefixlab_devices::{Device, Slot};
+use anyhow::{Context, Result, bail};
 use prefixlab_experiment::note;
-use prefixlab_experiment::plan::{Needs, Node, Plan};
 use prefixlab_proto::keeper::{BUSY, Exit, IDLE};
 use std::fs::File;
 use std::os::unix::process::ExitStatusExt;
@@ -15,8 +13,6 @@ use std::time::Duration;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::{process::Command, sync::watch, task::JoinSet};
 
-/// A GPU's worker only feeds it.
-const MOST_THREADS_PER_GPU: usize = 4;
 /// The status of a program whose libraries do not load.
 const CANNOT_LOAD: i32 = 127;
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
@@ -24,71 +20,6 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 const STOP_LIMIT: Duration = Duration::from_secs(28);
 /// Deaths in a row that no job can be blamed for. The pauses between them come to several minutes.
 const MOST_OWN_DEATHS: u32 = 20;
-
-/// The workers that this machine would start.
-pub struct Crew {
-    pub devices: Vec<Device>,
-    pub threads: usize,
-    pub cache: PathBuf,
-    allows_commands: bool,
-}
-
-impl Crew {
-    pub fn choose(options: &DeviceOptions, allows_commands: bool) -> Result<Crew> {
-        let devices = match &options.device[..] {
-            [] => Device::all(),
-            slots => slots.iter().map(|&slot| Device::at(slot)).collect::<Result<_, _>>()?,
-        };
-        let wanted = std::env::var("CUDA_VISIBLE_DEVICES").unwrap_or_default();
-        ensure!(
-            !options.device.is_empty()
-                || devices[0].slot != Slot::Cpu
-                || ["", "-1", "NoDevFiles"].contains(&wanted.trim()),
-            "CUDA_VISIBLE_DEVICES asks for `{wanted}`, but no GPU is visible; check `nvidia-smi`, or pass --device cpu"
-        );
-        // More threads than cores would slow every worker far more than in proportion.
-        let share = (std::thread::available_parallelism()?.get() / devices.len()).max(1);
-        let share =
-            if devices.iter().any(|device| device.slot == Slot::Cpu) { share } else { share.min(MOST_THREADS_PER_GPU) };
-        let cache = options.cache.clone().or_else(|| Some(std::env::home_dir()?.join(".cache/prefixlab")));
-        Ok(Crew {
-            devices,
-            allows_commands,
-            threads: options.threads.map_or(share, usize::from),
-            cache: cache.context("there is no home folder; pass --cache")?,
-        })
-    }
-
-    /// Refuses a plan with a job that would wait for ever.
-    pub fn check_fits(&self, plan: &Plan) -> Result<()> {
-        let fits = |needs: &Needs| {
-            self.devices
-                .iter()
-                .any(|device| needs.are_met_by(&device.kind(self.threads), device.memory_bytes, self.allows_commands))
-        };
-        match plan.nodes.iter().find(|node| !fits(&node.needs)) {
-            Some(Node { job, needs, .. }) => bail!(
-                "{job} needs {needs}, but this machine offers {}; change `time_on` or the model, or use `serve` with other workers",
-                self.kind()
-            ),
-            None => Ok(()),
-        }
-    }
-
-    pub fn kind(&self) -> String {
-        self.devices[0].kind(self.threads)
-    }
-}
-
-pub fn worker_program() -> Result<PathBuf> {
-    let program = std::env::current_exe()?.with_file_name("prefixlab-worker");
-    ensure!(
-        program.is_file(),
-        "{} is missing; it belongs beside `prefixlab`, so install or build that again",
-        program.display()
-    );
-    Ok(program)
-}
 
 pub struct Fleet {
     keepers: JoinSet<Result<()>>,

@@ -11,8 +11,8 @@ use prefixlab_experiment::data::table::Layout;
 use prefixlab_experiment::sweep::Sweep;
 use prefixlab_experiment::{data::LABEL, note};
 use prefixlab_models::hub::DataSets;
-use prefixlab_report::document::slug;
 use prefixlab_report::format::harmless;
+use prefixlab_report::format::slug;
 use std::io::Write;
 use std::path::{Path, PathBuf, absolute};
 use toml::Value;
@@ -28,10 +28,7 @@ pub fn init(options: InitOptions) -> Result<()> {
     let path = &options.sweep;
     ensure!(!path.exists(), "{} exists; name another file, as in `prefixlab init other.toml`", path.display());
     let task = match &options.data {
-        Some(data) => describe(data, &options).map_err(|error| {
-            let in_sweep = r#"as in `encoding = "windows-1252"`"#;
-            anyhow::anyhow!(format!("{error:#}").replace(in_sweep, "as in --encoding windows-1252"))
-        })?,
+        Some(data) => describe(data, &options).map_err(crate::remedies::as_options)?,
         None => {
             "# Built in: sst2, agnews and snli. For data of your own, run `prefixlab init --data FILE`.\n[tasks.sst2]\n"
                 .into()

@@ -1,9 +1,11 @@
 //! The `prefixlab` command. Results go to standard output, and everything else to standard error.
 
 mod arguments;
+mod crew;
 mod doctor;
 mod dry_run;
 mod explain;
+mod export;
 mod files;
 mod fleet;
 mod init;
@@ -12,6 +14,7 @@ mod output;
 mod predict;
 mod prepare;
 mod progress;
+mod remedies;
 mod run;
 mod serve;
 mod signals;
@@ -73,9 +76,9 @@ async fn execute(arguments: Arguments) -> Result<Ending> {
         Command::Report { chosen, out } => files::report(&chosen.selection(&place).await?, &out).await?,
         Command::Explain(options) => return explain::explain(&place, options).await,
         Command::Export { chosen, bundle: Some(folder), no_text, .. } => {
-            files::bundle(&chosen.selection(&place).await?, &folder, !no_text).await?
+            export::bundle(&chosen.selection(&place).await?, &folder, !no_text).await?
         }
-        Command::Export { chosen, out, .. } => trained::export(&chosen.selection(&place).await?, &out).await?,
+        Command::Export { chosen, out, .. } => export::adapters(&chosen.selection(&place).await?, &out).await?,
         Command::Predict(options) => predict::predict(&place, options).await?,
         Command::Init(options) => tokio::task::block_in_place(|| init::init(options))?,
         Command::Doctor(options) => {

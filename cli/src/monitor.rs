@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use itertools::Itertools;
 use prefixlab_coordinator::reader::Place;
 use prefixlab_experiment::note;
-use prefixlab_proto::{Cancellation, Collection, JobStatus, LabStatus, SweepStatus};
+use prefixlab_proto::{Cancellation, GcOptions, JobStatus, LabStatus, SweepStatus};
 use prefixlab_report::format::{self, Format, bytes, harmless, render};
 use prefixlab_report::progress::{self, state_name};
 use prefixlab_report::sheet::Sheet;
@@ -26,6 +26,10 @@ pub async fn status(place: &Place, sweep: &str, watch: bool, format: Format) -> 
         };
         if text != shown {
             say(&format!("{}{text}", if watch && std::io::stdout().is_terminal() { CLEAR_SCREEN } else { "" }))?;
+            let unlisted: u64 = status.sweeps.iter().map(|sweep| u64::from(sweep.jobs_not_listed)).sum();
+            if format != Format::Table && unlisted > 0 {
+                note!("{unlisted} more jobs are not listed");
+            }
             shown = text;
         }
         if !watch || status.sweeps.iter().all(|sweep| sweep.ended) {
@@ -64,7 +68,7 @@ pub async fn cancel(place: &Place, sweep: String, job: String) -> Result<()> {
 }
 
 pub async fn gc(place: &Place, dry_run: bool, earlier_revisions: bool) -> Result<()> {
-    let collected = place.collect_garbage(Collection { dry_run, earlier_revisions }).await?;
+    let collected = place.collect_garbage(GcOptions { dry_run, earlier_revisions }).await?;
     say(&format!(
         "{} {} artifacts, {}",
         if dry_run { "would delete" } else { "deleted" },
@@ -91,7 +95,7 @@ fn describe_lab(status: &LabStatus, is_live: bool) -> String {
     status
         .sweeps
         .iter()
-        .filter(|sweep| !progress::is_past_errand(sweep))
+        .filter(|sweep| !progress::is_ended_explain(sweep))
         .map(describe_sweep)
         .chain([workers])
         .join("\n\n")

@@ -92,7 +92,7 @@ struct Finished {
 impl Finished {
     async fn in_lab(place: &Place) -> Result<Finished> {
         let mut finished = Finished::default();
-        if matches!(place, Place::Folder(lab) if !lab.database().exists()) {
+        if place.is_new() {
             return Ok(finished);
         }
         let sql =

@@ -2,7 +2,8 @@
 //! coordinator.
 
 use crate::arguments::{PageOptions, RunOptions, SubmitOptions};
-use crate::fleet::{Crew, Fleet};
+use crate::crew::Crew;
+use crate::fleet::Fleet;
 use crate::prepare::{Prepared, prepare};
 use crate::serve::{open_page, own_lab};
 use crate::signals::Stop;

@@ -2,7 +2,8 @@
 
 use crate::Ending;
 use crate::arguments::{PageOptions, ServeOptions, SlurmOptions, WorkerOptions};
-use crate::fleet::{Crew, Fleet};
+use crate::crew::Crew;
+use crate::fleet::Fleet;
 use crate::signals::Stop;
 use anyhow::{Context, Result, bail};
 use prefixlab_coordinator::lab::{Lab, Tenure};

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail};
 use itertools::Itertools;
 use prefixlab_coordinator::reader::Place;
-use prefixlab_coordinator::store::read_plan;
+use prefixlab_coordinator::store::{IS_USERS_SWEEP, read_plan};
 use prefixlab_experiment::artifacts::Artifacts;
 use prefixlab_experiment::digest::Digest;
 use prefixlab_experiment::plan::{Input, Named, Node, Plan};
@@ -24,10 +24,12 @@ pub struct StoredSweep {
 impl StoredSweep {
     /// The selection must hold one sweep.
     pub async fn read(selection: &Selection<'_>) -> Result<StoredSweep> {
-        let sql = "
+        let sql = &format!(
+            "
             SELECT id, sweep || '@' || revision, source, plan
             FROM (SELECT r.*, r.number AS revision, latest FROM revisions r JOIN _revisions USING (id))
-            WHERE IN_SWEEP AND sweep NOT GLOB 'explain:*@*'";
+            WHERE IN_SWEEP AND {IS_USERS_SWEEP}"
+        );
         let found: Vec<(i64, String, String, Digest)> =
             serde_json::from_value(selection.table(sql).await?.rows.into())?;
         let (id, name, source, digest) = match found.into_iter().at_most_one() {
@@ -37,7 +39,7 @@ impl StoredSweep {
         };
         let sql = "SELECT node, outputs FROM nodes n JOIN work w ON w.id = n.work WHERE revision = ?3 + 0 AND outputs IS NOT NULL";
         let outputs: Vec<(usize, String)> =
-            serde_json::from_value(selection.with(&id.to_string()).table(sql).await?.rows.into())?;
+            serde_json::from_value(selection.with_parameter(&id.to_string()).table(sql).await?.rows.into())?;
         let outputs = outputs
             .into_iter()
             .map(|(node, named)| serde_json::from_str(&named).map(|named| (node, named)))
@@ -58,7 +60,7 @@ impl StoredSweep {
             .cells
             .iter()
             .find(|cell| cell.job == job)
-            .map(|cell| cell.labels.settings["task"].clone())
+            .map(|cell| cell.description.settings["task"].clone())
             .unwrap_or_default()
     }
 

@@ -8,7 +8,9 @@ use prefixlab_coordinator::reader::Place;
 use prefixlab_experiment::note;
 use prefixlab_report::format::{self, Format, harmless};
 use prefixlab_report::grid::{self, Grid, Metric};
-use prefixlab_report::{attacks, compare::compare, controls, cost, selection::Selection, sheet::Sheet, warnings};
+use prefixlab_report::{
+    attacks, compare::compare, controls, cost, lists, selection::Selection, sheet::Sheet, warnings,
+};
 use std::io::IsTerminal;
 
 pub async fn results(place: &Place, options: ResultsOptions) -> Result<()> {
@@ -37,13 +39,13 @@ pub async fn results(place: &Place, options: ResultsOptions) -> Result<()> {
     } else if options.per_class && for_programs {
         print(view("all_classes", selection).await?, format)
     } else if options.per_class {
-        print(grid::classes(&selection).await?, format)
+        print(lists::classes(&selection).await?, format)
     } else if options.grid && for_programs {
         print(grid::numbers(&Grid::all(&selection).await?, options.metric), format)
     } else if options.long || for_programs {
-        warn_of_missing(&selection).await?;
+        warnings::of_unfinished(&selection).await?.iter().for_each(|warning| note!("{warning}"));
         print(
-            if for_programs { view("all_results", selection).await?.into() } else { grid::long(&selection).await? },
+            if for_programs { view("all_results", selection).await?.into() } else { lists::long(&selection).await? },
             format,
         )
     } else {
@@ -53,17 +55,6 @@ pub async fn results(place: &Place, options: ResultsOptions) -> Result<()> {
             "No sweep has results yet.",
         )
     }
-}
-
-/// A list of finished cells cannot show the others.
-async fn warn_of_missing(selection: &Selection<'_>) -> Result<()> {
-    let sql = "
-        SELECT 'Cells not finished: ' || count(*) || '; `prefixlab status` says why'
-        FROM (SELECT sweep, number AS revision, latest, model, task, seed, prefix, attack, defence, variant FROM _cells
-              WHERE role = 'test' AND rows IS NULL)
-        WHERE SELECTED HAVING count(*) > 0";
-    selection.column(sql).await?.iter().for_each(|warning| note!("{warning}"));
-    Ok(())
 }
 
 async fn examples(selection: &Selection<'_>, limit: usize, format: Format) -> Result<()> {

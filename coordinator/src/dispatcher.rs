@@ -4,7 +4,7 @@
 //! hear of them. Under load, one sync to disk thus serves many results.
 
 use crate::lab::{Lab, Tenure};
-use crate::scheduler::{Admission, AttemptId, Change, Effect, Event, Limits, Order, Scheduler};
+use crate::scheduler::{Admission, AttemptId, Effect, Event, Limits, Order, Scheduler};
 use crate::store::{self, Revision, Store, Table, Write};
 use anyhow::Result;
 use prefixlab_experiment::note;
@@ -261,7 +261,7 @@ impl Dispatcher {
     fn queue(&mut self, effects: Vec<Effect>) {
         for effect in effects {
             match effect {
-                Effect::Store(Change::Outdated(checkpoint)) => {
+                Effect::Delete(checkpoint) => {
                     let path = self.artifacts.path(checkpoint);
                     self.afterwards.push(Box::new(move || drop(std::fs::remove_file(path))));
                 }

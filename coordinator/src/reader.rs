@@ -5,7 +5,7 @@ use crate::lab::Lab;
 use crate::scheduler::{Limits, Scheduler};
 use crate::store::{Store, Table};
 use anyhow::{Context, Result};
-use prefixlab_proto::{Access, Client, Collected, Collection, LabStatus, Sql, SweepName};
+use prefixlab_proto::{Access, Client, Collected, GcOptions, LabStatus, Sql, SweepName};
 use std::path::PathBuf;
 
 /// A lab, as the user names it.
@@ -17,6 +17,11 @@ pub enum Place {
 }
 
 impl Place {
+    /// Whether it is a folder in which nothing has run yet.
+    pub fn is_new(&self) -> bool {
+        matches!(self, Place::Folder(lab) if !lab.database().exists())
+    }
+
     /// The access file of the lab's coordinator, if one is running or is taken to be.
     pub fn access_file(&self) -> Option<PathBuf> {
         match self {
@@ -74,7 +79,7 @@ impl Place {
         Ok(Scheduler::resume(Limits::default(), past).0.status(sweep))
     }
 
-    pub async fn collect_garbage(&self, collection: Collection) -> Result<Collected> {
+    pub async fn collect_garbage(&self, collection: GcOptions) -> Result<Collected> {
         let Some(lab) = self.unattended() else {
             return Ok(self.connect().await?.rpc().collect_garbage(collection).await?.into_inner());
         };

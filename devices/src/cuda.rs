@@ -12,10 +12,6 @@ const FIRST_WITH_BF16: c_int = 8;
 // SAFETY: the driver's initialisers have no preconditions, and it is never unloaded.
 static DRIVER: LazyLock<Option<Library>> = LazyLock::new(|| unsafe { Library::new("libcuda.so.1") }.ok());
 
-pub fn driver_is_present() -> bool {
-    DRIVER.is_some()
-}
-
 pub(crate) fn visible_gpus() -> Vec<Device> {
     DRIVER.as_ref().and_then(list).unwrap_or_default()
 }

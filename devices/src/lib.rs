@@ -5,8 +5,6 @@ mod cuda;
 use serde::{Deserialize, Serialize};
 use std::{fmt, str::FromStr};
 
-pub use cuda::driver_is_present;
-
 /// Where a worker computes, as users write it: `cpu` or `cuda:1`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Slot {

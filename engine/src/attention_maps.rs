@@ -3,7 +3,7 @@
 use crate::classifier::Classifier;
 use crate::model::Pass;
 use crate::pack::{Pack, Sequence, Sharing};
-use crate::runtime::{download, gradient};
+use crate::tensors::{download, gradient};
 use anyhow::{Context, Result};
 use itertools::Itertools;
 use prefixlab_experiment::behaviour::Matrix;

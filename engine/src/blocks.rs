@@ -2,7 +2,8 @@
 
 use crate::kernels::activation::Activation;
 use crate::kernels::{linear::Linear, norm::Norm};
-use crate::runtime::{Runtime, kind};
+use crate::runtime::Runtime;
+use crate::tensors::kind;
 use prefixlab_devices::Precision;
 use prefixlab_models::{Checkpoint, Config, Family, Format};
 use tch::{Kind, Tensor};
@@ -42,8 +43,10 @@ pub struct Weights<'a> {
 
 impl Weights<'_> {
     pub fn ends(&self) -> Ends {
-        let (tokens, norm) =
-            if self.config.family == Family::Gpt2 { ("wte.weight", "ln_f") } else { ("embed_tokens.weight", "norm") };
+        let (tokens, norm) = match self.config.family {
+            Family::Gpt2 => ("wte.weight", "ln_f"),
+            Family::Llama(_) => ("embed_tokens.weight", "norm"),
+        };
         let tokens = self.tensor(tokens).constant_pad_nd([0, 0, 0, 1]);
         let outputs =
             self.optional("lm_head.weight").unwrap_or_else(|| tokens.narrow(0, 0, self.config.vocabulary as i64));
@@ -51,7 +54,10 @@ impl Weights<'_> {
     }
 
     pub fn block(&self, layer: usize) -> Block {
-        if self.config.family == Family::Gpt2 { self.gpt2_block(layer) } else { self.llama_block(layer) }
+        match self.config.family {
+            Family::Gpt2 => self.gpt2_block(layer),
+            Family::Llama(extras) => self.llama_block(layer, extras.head_norms),
+        }
     }
 
     fn gpt2_block(&self, layer: usize) -> Block {
@@ -74,7 +80,7 @@ impl Weights<'_> {
         }
     }
 
-    fn llama_block(&self, layer: usize) -> Block {
+    fn llama_block(&self, layer: usize, has_head_norms: bool) -> Block {
         let norm = |name: &str| self.norm(&format!("layers.{layer}.{name}"));
         // Layers that read the same input become one product.
         let linear = |names: &[&str]| {
@@ -83,7 +89,6 @@ impl Weights<'_> {
             let weights: Vec<_> = all("weight").map(|name| self.tensor(&name)).collect();
             self.linear(Tensor::cat(&weights, 0), biases.map(|biases| Tensor::cat(&biases, 0)))
         };
-        let has_head_norms = matches!(self.config.family, Family::Llama { head_norms: true, .. });
         Block {
             kind: kind(self.precision),
             attention_norm: norm("input_layernorm"),

@@ -5,7 +5,7 @@ use crate::Progress;
 use crate::model::Model;
 use crate::pack::{Pack, Sequence, Sharing, in_given_order};
 use crate::prefix::Prefix;
-use crate::runtime::{download, pick, upload};
+use crate::tensors::{download, pick, upload};
 use crate::whole_labels::WholeLabels;
 use anyhow::{Result, ensure};
 use itertools::Itertools;

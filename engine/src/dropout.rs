@@ -4,8 +4,8 @@
 //! a window, at a random place, into one long table of draws.
 
 use crate::kernels::{attention::WeightDropout, norm::Mask};
-use crate::pack::{Pack, Queries};
-use crate::runtime::{pick, upload};
+use crate::pack::{Asking, Pack};
+use crate::tensors::{pick, upload};
 use prefixlab_experiment::random::stream;
 use prefixlab_models::Config;
 use rand::RngExt;
@@ -61,7 +61,7 @@ pub struct Dropout<'a> {
 impl<'a> Dropout<'a> {
     /// `seed` gives the seed of a sequence from its index.
     pub fn new(tables: &'a Tables, pack: &'a Pack, seed: impl Fn(usize) -> u64) -> Dropout<'a> {
-        let (sites, rows) = (1 + 3 * tables.layers, pack.rows(Queries::All));
+        let (sites, rows) = (1 + 3 * tables.layers, pack.rows(Asking::All));
         let mut starts = vec![0; sites * rows];
         for span in pack.spans.iter() {
             let mut random = stream(seed(span.sequence), "dropout", &[]);
@@ -76,17 +76,17 @@ impl<'a> Dropout<'a> {
         self.tables.embeddings.index_select(0, &self.starts.get(0))
     }
 
-    pub(crate) fn output(&self, layer: usize, site: Site, asking: Queries) -> Mask {
+    pub(crate) fn output(&self, layer: usize, site: Site, asking: Asking) -> Mask {
         Mask { windows: self.tables.residuals.shallow_clone(), starts: self.starts(layer, site, asking) }
     }
 
-    pub(crate) fn weights(&self, layer: usize, asking: Queries) -> WeightDropout {
+    pub(crate) fn weights(&self, layer: usize, asking: Asking) -> WeightDropout {
         let starts = self.starts(layer, Site::AttentionWeights, asking);
         WeightDropout { table: self.tables.attention.shallow_clone(), starts, stride: self.tables.positions }
     }
 
-    fn starts(&self, layer: usize, site: Site, asking: Queries) -> Tensor {
+    fn starts(&self, layer: usize, site: Site, asking: Asking) -> Tensor {
         let all = self.starts.get((1 + 3 * layer + site as usize) as i64);
-        if asking == Queries::All { all } else { pick(&all, &self.pack.reads) }
+        if asking == Asking::All { all } else { pick(&all, &self.pack.reads) }
     }
 }

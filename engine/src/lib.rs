@@ -16,6 +16,7 @@ pub mod pack;
 pub mod prefix;
 pub mod robust;
 pub mod runtime;
+pub mod tensors;
 pub mod training;
 pub mod triggers;
 mod whole_labels;

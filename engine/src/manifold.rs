@@ -5,7 +5,7 @@ use crate::classifier::{Classifier, Labelled};
 use crate::model::{Model, Pass};
 use crate::pack::{Pack, Sharing};
 use crate::prefix::Prefix;
-use crate::runtime::{download, from_array, gaussian_like, pick, to_array};
+use crate::tensors::{download, from_array, gaussian_like, pick, to_array};
 use anyhow::{Context, Result, ensure};
 use prefixlab_experiment::{digest::Digest, methods::Collection, random::stream};
 use prefixlab_models::tensor_file::{self, Arrays};

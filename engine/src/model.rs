@@ -6,8 +6,9 @@ use crate::kernels::attention::{Attention, Tap};
 use crate::kernels::linear::Linear;
 use crate::kernels::norm::{Norm, Update};
 use crate::kernels::rotary::Turns;
-use crate::pack::{Pack, Queries};
-use crate::runtime::{Runtime, kind, pick, upload};
+use crate::pack::{Asking, Pack};
+use crate::runtime::Runtime;
+use crate::tensors::{kind, pick, upload};
 use prefixlab_devices::Precision;
 use prefixlab_models::{Checkpoint, Config};
 use std::cell::{Cell, OnceCell};
@@ -129,7 +130,7 @@ impl Model {
 
     /// The rest of the pass.
     pub fn resume(&self, pack: &Pack, start: &Start, contexts: &Tensor, pass: Pass) -> Output {
-        self.tokens.set(self.tokens.get() + pack.used_rows(Queries::All) as u64);
+        self.tokens.set(self.tokens.get() + pack.used_rows(Asking::All) as u64);
         let mut output = Output { states: Vec::new(), keys_values: Vec::new() };
         let mut next = None;
         for (layer, contexts) in contexts.unbind(1).iter().enumerate().take(pass.depth) {
@@ -148,11 +149,11 @@ impl Model {
                     pass,
                 ));
                 match asking(layer + 1, pass) {
-                    Queries::All => projected.residual.index_select(0, &pack.reads),
-                    Queries::Reads => projected.residual.shallow_clone(),
+                    Asking::All => projected.residual.index_select(0, &pack.reads),
+                    Asking::Reads => projected.residual.shallow_clone(),
                 }
             };
-            output.states.push(reads.narrow(0, 0, pack.used_rows(Queries::Reads) as i64));
+            output.states.push(reads.narrow(0, 0, pack.used_rows(Asking::Reads) as i64));
         }
         output
     }
@@ -168,8 +169,8 @@ impl Model {
         let block = self.block(layer, pass);
         let mut keys_values = block.keys_values.apply(&normed);
         let [residual, normed] = match asking(layer, pass) {
-            Queries::All => [x, normed],
-            Queries::Reads => [x, normed].map(|all| all.index_select(0, &pack.reads)),
+            Asking::All => [x, normed],
+            Asking::Reads => [x, normed].map(|all| all.index_select(0, &pack.reads)),
         };
         let mut queries = block.queries.apply(&normed);
         if let Some([of_queries, of_keys]) = &block.head_norms {
@@ -185,7 +186,7 @@ impl Model {
         if let Some(turns) = turns {
             let (kernels, width) = (self.runtime.kernels, queries.size()[1] as usize);
             queries = turns[asking(layer, pass) as usize].apply(kernels, &queries, width);
-            keys_values = turns[Queries::All as usize].apply(kernels, &keys_values, self.config.key_width());
+            keys_values = turns[Asking::All as usize].apply(kernels, &keys_values, self.config.key_width());
         }
         Projected { residual, queries, keys_values }
     }
@@ -208,7 +209,7 @@ impl Model {
             asking,
             heads: self.config.heads,
             dropout,
-            tap: pass.tap.filter(|_| asking == Queries::Reads),
+            tap: pass.tap.filter(|_| asking == Asking::Reads),
         };
         let mixed = attention.apply(self.runtime.kernels, &input.queries, &input.keys_values, contexts);
         let attended = update(block.attention_output.apply(&mixed), Site::AttentionOutput);
@@ -266,6 +267,6 @@ impl Model {
     }
 }
 
-fn asking(layer: usize, pass: Pass) -> Queries {
-    if layer + 1 == pass.depth { Queries::Reads } else { Queries::All }
+fn asking(layer: usize, pass: Pass) -> Asking {
+    if layer + 1 == pass.depth { Asking::Reads } else { Asking::All }
 }

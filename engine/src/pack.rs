@@ -5,7 +5,8 @@
 
 use crate::kernels::Kernels;
 use crate::kernels::plain_attention::Padded;
-use crate::runtime::{Runtime, upload};
+use crate::runtime::Runtime;
+use crate::tensors::upload;
 use itertools::Itertools;
 use prefixlab_models::MARKER;
 use std::{cell::OnceCell, ops::Range, sync::Arc};
@@ -29,7 +30,7 @@ pub enum Sharing {
 
 /// Which positions ask a query in a block. In the last one, only those that are read do.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Queries {
+pub enum Asking {
     All,
     Reads,
 }
@@ -55,8 +56,8 @@ impl Span {
         self.context.len() + self.path.len()
     }
 
-    pub fn queries(&self, asking: Queries) -> Range<usize> {
-        if asking == Queries::All { self.own.clone() } else { self.reads.clone() }
+    pub fn queries(&self, asking: Asking) -> Range<usize> {
+        if asking == Asking::All { self.own.clone() } else { self.reads.clone() }
     }
 }
 
@@ -113,16 +114,16 @@ impl Pack {
     }
 
     /// The rows that a block computes, padding included.
-    pub fn rows(&self, asking: Queries) -> usize {
-        if asking == Queries::All { self.tokens.numel() } else { self.reads.numel() }
+    pub fn rows(&self, asking: Asking) -> usize {
+        if asking == Asking::All { self.tokens.numel() } else { self.reads.numel() }
     }
 
     /// The same without the padding.
-    pub fn used_rows(&self, asking: Queries) -> usize {
+    pub fn used_rows(&self, asking: Asking) -> usize {
         self.spans.last().map_or(0, |span| span.queries(asking).end)
     }
 
-    pub(crate) fn padded(&self, asking: Queries) -> &Padded {
+    pub(crate) fn padded(&self, asking: Asking) -> &Padded {
         self.padded[asking as usize].get_or_init(|| Padded::new(self, asking, self.device))
     }
 }
@@ -166,5 +167,5 @@ fn bucket(rows: usize) -> usize {
 /// Joins one row for each span, pack after pack, into the order in which the sequences were given.
 pub fn in_given_order(parts: &[Tensor], laid: impl IntoIterator<Item = usize>) -> Tensor {
     let places = laid.into_iter().enumerate().sorted_by_key(|&(_, sequence)| sequence).map(|(place, _)| place as i64);
-    crate::runtime::pick(&Tensor::cat(parts, 0), &upload(&places.collect_vec(), parts[0].device()))
+    crate::tensors::pick(&Tensor::cat(parts, 0), &upload(&places.collect_vec(), parts[0].device()))
 }

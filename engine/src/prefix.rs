@@ -1,13 +1,13 @@
-use crate::model::Model;
-use crate::pack::Sequence;
-use crate::runtime::{download, upload};
+use crate::model::{Model, Pass};
+use crate::pack::{Pack, Sequence, Sharing};
+use crate::tensors::{download, upload};
 use prefixlab_experiment::methods::Answer;
 use prefixlab_models::PrefixFile;
-use tch::Tensor;
+use tch::{Kind, Tensor};
 
 /// Extra keys and values in every layer, which every token attends to.
 pub struct Prefix {
-    /// `[length, layers, 2 * width]` in f32: a context.
+    /// `[length, layers, 2 * key width]` in f32: a context.
     pub keys_values: Tensor,
     pub answer: Answer,
 }
@@ -31,4 +31,16 @@ impl Prefix {
         let context = 0..self.length();
         inputs.into_iter().map(|tokens| Sequence { tokens, context: context.clone(), reads: 1 }).collect()
     }
+}
+
+/// The prefix under which the model behaves as if it had just read `tokens`.
+pub fn keys_values_of(model: &Model, tokens: &[u32]) -> Tensor {
+    let _no_grad = tch::no_grad_guard();
+    let shape = [0, model.config.layers as i64, 2 * model.config.key_width() as i64];
+    let no_context = Tensor::zeros(shape, (Kind::Float, model.runtime.device));
+    let (text, pass) =
+        ([Sequence { tokens, context: 0..0, reads: 1 }], Pass { keep_keys_values: true, ..model.whole() });
+    let packs = Pack::all(&text, Sharing::Nothing, model.runtime);
+    let layers: Vec<_> = packs.flat_map(|pack| model.forward(&pack, &no_context, pass).keys_values).collect();
+    Tensor::stack(&layers, 1).narrow(0, 0, tokens.len() as i64).to_kind(Kind::Float)
 }

@@ -9,7 +9,7 @@ use crate::manifold::Manifold;
 use crate::model::Pass;
 use crate::pack::{Pack, Sequence, Sharing, in_given_order};
 use crate::prefix::Prefix;
-use crate::runtime::{gaussian_like, gradient, upload};
+use crate::tensors::{gaussian_like, gradient, upload};
 use anyhow::{Context, Result};
 use itertools::Itertools;
 use prefixlab_experiment::methods::{Centre, Tuning};

@@ -2,9 +2,9 @@
 
 use crate::classifier::{Classifier, Labelled, cross_entropy};
 use crate::model::Pass;
-use crate::pack::{Pack, Queries, Sequence, Sharing};
+use crate::pack::{Asking, Pack, Sequence, Sharing};
 use crate::prefix::Prefix;
-use crate::runtime::{download, gradient};
+use crate::tensors::{download, gradient};
 use prefixlab_experiment::methods::Loss;
 use tch::{Kind, Tensor};
 
@@ -21,7 +21,7 @@ pub fn embedding_gradient(classifier: &Classifier, prefix: &Prefix, rows: &[Labe
         |(row, tokens): (&Labelled, _)| Sequence { tokens, context: 0..prefix.length(), reads: read(row).len() };
     let sequences: Vec<_> = rows.iter().zip(tokens.iter().map(Vec::as_slice)).map(sequence).collect();
     let parts = Pack::all(&sequences, Sharing::Starts, model.runtime).map(|pack| {
-        let shape = [pack.rows(Queries::All) as i64, model.config.width as i64];
+        let shape = [pack.rows(Asking::All) as i64, model.config.width as i64];
         let offsets = Tensor::zeros(shape, (Kind::Float, model.runtime.device)).set_requires_grad(true);
         let output = model.forward(&pack, &prefix.keys_values, Pass { offsets: Some(&offsets), ..model.whole() });
         let own = || pack.spans.iter().map(|span| &rows[span.sequence]);

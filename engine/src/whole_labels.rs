@@ -5,7 +5,7 @@
 
 use crate::model::Model;
 use crate::pack::Sequence;
-use crate::runtime::{pick, upload};
+use crate::tensors::{pick, upload};
 use itertools::Itertools;
 use tch::{Kind, Tensor};
 
@@ -22,7 +22,7 @@ pub struct WholeLabels {
 impl WholeLabels {
     /// `None` where first tokens are enough.
     pub fn new(model: &Model, labels: &[Vec<u32>]) -> Option<WholeLabels> {
-        if labels.iter().map(|label| label[0]).all_unique() {
+        if !prefixlab_models::start_alike(labels) {
             return None;
         }
         // A label that is the start of another must also say that it ends.

@@ -29,6 +29,11 @@ pub enum Rejection {
     Number,
 }
 
+impl Rejection {
+    pub const ALL: [Rejection; 6] =
+        [Self::Repeat, Self::Length, Self::Meaning, Self::Negation, Self::Antonym, Self::Number];
+}
+
 impl Candidates {
     pub fn survivors(&self) -> Vec<&str> {
         self.candidates.iter().filter(|(_, rejection)| rejection.is_none()).map(|(text, _)| text.as_str()).collect()

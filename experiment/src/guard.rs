@@ -60,6 +60,9 @@ pub struct Crops {
     pub if_rarer_than: Option<u64>,
 }
 
+/// How often each random control is drawn.
+pub const CONTROL_SEEDS: u64 = 5;
+
 /// A robust prefix with one part made senseless, to see whether that part matters.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "name", content = "value", rename_all = "kebab-case")]
@@ -99,7 +102,29 @@ pub struct Words {
     pub clusters: Vec<u32>,
 }
 
+impl Front {
+    /// How often its results have changed.
+    pub(crate) fn changes(&self) -> u32 {
+        match self {
+            Front::Normalise { .. } => 1,
+            _ => 0,
+        }
+    }
+
+    fn needs_words(&self) -> bool {
+        match self {
+            Front::Spellcheck(_) | Front::Simplify(_) | Front::Encodings => true,
+            Front::Normalise { .. } | Front::Command(_) => false,
+        }
+    }
+}
+
 impl Guard {
+    /// Then typos that encode alike are one text to the model.
+    pub fn is_encodings_alone(&self) -> bool {
+        self.fronts == [Front::Encodings]
+    }
+
     /// Whether a row's answer depends on the others in its batch.
     pub fn tuning(&self) -> Option<Tuning> {
         if let Back::Tuned { tuning, .. } = self.back { Some(tuning) } else { None }
@@ -110,7 +135,7 @@ impl Guard {
     }
 
     pub fn needs_words(&self) -> bool {
-        self.fronts.iter().any(|front| !matches!(front, Front::Command(_) | Front::Normalise { .. }))
+        self.fronts.iter().any(Front::needs_words)
             || matches!(self.back, Back::Crops(Crops { if_rarer_than: Some(_), .. }))
     }
 }

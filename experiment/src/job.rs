@@ -1,11 +1,13 @@
 //! What a worker is asked to do, and the names of the artifacts that go in and come out.
 
 use crate::behaviour::Subject;
+use crate::digest::Digest;
 use crate::guard::{Front, Guard, Threats};
 use crate::methods::{
     Collection, Position, Profile, Pwws, RewriteSource, Rewriting, StepSearch, Task, Threat, Training, TriggerSearch,
     Tuning, Viper,
 };
+use crate::plan::Named;
 use crate::program::Program;
 use serde::{Deserialize, Serialize};
 
@@ -21,7 +23,8 @@ pub enum Spec {
     /// `PREFIX`, `TRAIN` → `MANIFOLD`.
     Collect { task: Task, collection: Collection },
     /// `PREFIX`, and one class's `TRAIN` and `DEV` → `TRIGGER`.
-    Search { task: Task, seed: u64, search: TriggerSearch },
+    #[serde(rename = "search")]
+    FindTrigger { task: Task, seed: u64, search: TriggerSearch },
     /// `ROWS`, and `CANDIDATES` if they come from a file → the `CANDIDATES` that pass the filters.
     Rewrite { rewriting: Rewriting, seed: u64 },
     /// `PREFIX`, and the clean rows as `SCORED` → `SCORED`.
@@ -57,6 +60,9 @@ pub enum Spec {
     /// The inputs of a `Defend` job, with every `SCORED.shard` → nothing.
     Explain { task: Task, guard: Guard, subject: Subject },
 }
+
+/// How often an attack under [`Threat::Transfer`] goes for the tuned prefix.
+pub const TRANSFER_ROUNDS: usize = 3;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Member {
@@ -116,6 +122,16 @@ pub enum Search {
     Verify(Threats),
 }
 
+impl Search {
+    /// How often its results have changed.
+    fn changes(&self) -> u32 {
+        match self {
+            Search::TextBugger { profile: Profile::Standard, .. } => 1,
+            _ => 0,
+        }
+    }
+}
+
 impl Spec {
     /// The `kind` column of the `timings` view.
     pub fn kind(&self) -> &'static str {
@@ -125,7 +141,7 @@ impl Spec {
             Spec::Select { .. } => "select",
             Spec::Collect { .. } => "collect",
             Spec::Rewrite { .. } => "rewrite",
-            Spec::Search { .. } | Spec::Attack { .. } | Spec::Adapt { .. } => "attack",
+            Spec::FindTrigger { .. } | Spec::Attack { .. } | Spec::Adapt { .. } => "attack",
             Spec::Fix { .. } | Spec::Words { .. } | Spec::Transform { .. } | Spec::Augment { .. } => "prepare",
             Spec::Evaluate { .. } | Spec::Defend { .. } | Spec::Worst { .. } => "evaluate",
             Spec::Choose { .. } => "choose",
@@ -133,11 +149,16 @@ impl Spec {
         }
     }
 
-    /// The version of the method's code. Give a method its own arm with a higher number when a change alters its
-    /// results, so that stored ones are not reused.
+    /// The version of the method's code. Raise it, here or for the search or front end, when a change alters results,
+    /// so that stored ones are not reused.
     pub fn version(&self) -> u32 {
+        let of_fronts = |fronts: &[Front]| fronts.iter().map(Front::changes).sum::<u32>();
         match self {
-            Spec::Attack { .. } | Spec::Defend { .. } => 2,
+            Spec::Attack { attack: Attack::Search { search, .. }, .. } => 2 + search.changes(),
+            Spec::Attack { .. } => 2,
+            Spec::Defend { guard, .. } => 2 + of_fronts(&guard.fronts),
+            Spec::Adapt { guard, search, .. } => 1 + of_fronts(&guard.fronts) + search.changes(),
+            Spec::Transform { fronts } => 1 + of_fronts(fronts),
             _ => 1,
         }
     }
@@ -181,6 +202,11 @@ pub const STEP_SIZE: &str = "step-size";
 /// One of the files of a model's weights.
 pub fn weights(part: usize) -> String {
     if part == 0 { "weights".into() } else { numbered("weights", &[part]) }
+}
+
+/// The files of the weights among a job's inputs.
+pub fn weights_in(inputs: &Named) -> Vec<Digest> {
+    (0..).map_while(|part| inputs.get(&weights(part)).copied()).collect()
 }
 
 /// Whether an input is one of a model's files.

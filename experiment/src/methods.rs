@@ -29,6 +29,8 @@ pub struct Training {
     pub length: usize,
     pub answer: Answer,
     pub parameters: Parameters,
+    #[serde(default, skip_serializing_if = "Start::is_random")]
+    pub start: Start,
     pub loss: Loss,
     pub lr: f64,
     pub epsilon: f64,
@@ -56,6 +58,22 @@ pub enum Parameters {
     Direct,
     /// Embeddings and a two-layer network that produce it.
     Network,
+}
+
+/// What a prefix is before its first step.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Start {
+    #[default]
+    Random,
+    /// The keys and values that the model itself gives the template's words and the labels.
+    Prompt,
+}
+
+impl Start {
+    fn is_random(&self) -> bool {
+        *self == Start::Random
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

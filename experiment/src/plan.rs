@@ -1,4 +1,4 @@
-//! A sweep as the coordinator sees it: jobs with inputs, needs and costs, and the labels of their results.
+//! A sweep as the coordinator sees it: jobs with inputs, needs and costs, and a description of each result.
 
 use crate::digest::Digest;
 use anyhow::{Result, bail, ensure};
@@ -48,8 +48,8 @@ pub struct Node {
     pub needs: Needs,
     /// Estimated floating-point operations.
     pub cost: f64,
-    /// For a job that chooses, what each possible answer adds to the labels of the cells that follow it.
-    pub options: Vec<Labels>,
+    /// For a job that chooses, what each possible answer adds to the description of the cells that follow it.
+    pub options: Vec<Description>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -71,8 +71,9 @@ pub struct Needs {
     pub commands: bool,
 }
 
+/// What the views say of a result: the values that it takes from lists, and all its settings.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Labels {
+pub struct Description {
     pub variant: String,
     pub settings: Value,
 }
@@ -94,7 +95,8 @@ pub struct Cell {
     pub origin: Origin,
     pub attack: String,
     pub defence: String,
-    pub labels: Labels,
+    #[serde(rename = "labels")]
+    pub description: Description,
     pub threat: String,
     /// Whether the same fixed attack is replayed on several prefixes, so was not made for each.
     pub transferred: bool,
@@ -127,11 +129,13 @@ pub enum Role {
     Test,
     Dev,
     /// The test rows under what an attack is set against: random triggers, or texts that are only rebuilt.
-    Control,
+    #[serde(rename = "Control")]
+    AttackControl,
     /// The clean rows of an attack that takes a sample of the test rows, or has a step size of its own.
     Sample,
     /// The test rows under a control of a defence.
-    Check,
+    #[serde(rename = "Check")]
+    DefenceControl,
     /// Each row's worst result over all the attacks.
     Worst,
     /// A row counts only if every text within some threat is classified rightly.
@@ -143,9 +147,9 @@ impl Role {
         match self {
             Role::Test => "test",
             Role::Dev => "dev",
-            Role::Control => "control",
+            Role::AttackControl => "control",
             Role::Sample => "sample",
-            Role::Check => "check",
+            Role::DefenceControl => "check",
             Role::Worst => "worst",
             Role::Certificate => "certificate",
         }
@@ -157,7 +161,8 @@ pub struct PlannedTraining {
     pub node: usize,
     pub member: usize,
     pub origin: Origin,
-    pub labels: Labels,
+    #[serde(rename = "labels")]
+    pub description: Description,
     /// The standard training that its cost is set against, as an index into the plan's trainings.
     pub baseline: Option<usize>,
     /// Nodes that time it alone, and its place among the trainings that each times.

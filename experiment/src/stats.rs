@@ -54,6 +54,10 @@ pub fn wilson(correct: f64, rows: f64) -> (f64, f64) {
     (((centre - reach) / (1.0 + z2 / n)).clamp(0.0, a), ((centre + reach) / (1.0 + z2 / n)).clamp(a, 1.0))
 }
 
+pub fn mean(values: &[f64]) -> f64 {
+    mean_and_spread(values).0
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -30,7 +30,11 @@ impl ModelFiles for Model {
         &self.0
     }
 
-    fn check_task(&self, _: &Task, _: usize) -> Result<bool> {
+    fn check_task(&self, _: &Task, _: usize) -> Result<()> {
+        Ok(())
+    }
+
+    fn reads_whole_labels(&self, _: &Task) -> Result<bool> {
         Ok(false)
     }
 

@@ -20,7 +20,7 @@ use std::path::{Path, PathBuf};
 pub use checkpoint::{Checkpoint, Format, Stored, identity};
 pub use config::{Config, Family};
 pub use prefix_file::PrefixFile;
-pub use tokens::{Encoded, Encoder, MARKER, Tokenizer};
+pub use tokens::{Encoded, Encoder, MARKER, Tokenizer, start_alike};
 
 /// A model whose files are on this machine and have been checked.
 pub struct LocalModel {
@@ -90,8 +90,12 @@ impl ModelFiles for LocalModel {
         &self.facts
     }
 
-    fn check_task(&self, task: &Task, reserved: usize) -> Result<bool> {
-        Encoder::new(&self.tokenizer, task, reserved, Answer::Marker).map(|encoder| encoder.reads_whole_labels())
+    fn check_task(&self, task: &Task, reserved: usize) -> Result<()> {
+        Encoder::new(&self.tokenizer, task, reserved, Answer::Marker).map(drop)
+    }
+
+    fn reads_whole_labels(&self, task: &Task) -> Result<bool> {
+        Ok(start_alike(&Encoder::new(&self.tokenizer, task, 0, Answer::Marker)?.labels))
     }
 
     fn import_prefix(&self, path: &Path, answer: Option<Answer>) -> Result<ImportedPrefix> {

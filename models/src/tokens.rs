@@ -11,6 +11,11 @@ pub const MARKER: u32 = u32::MAX;
 /// A template must leave room for at least this many tokens of text.
 const LEAST_TEXT: usize = 8;
 
+/// Whether some labels start with the same token, so that all their tokens must follow the input.
+pub fn start_alike(labels: &[Vec<u32>]) -> bool {
+    labels.iter().map(|tokens| tokens[0]).collect::<HashSet<_>>().len() < labels.len()
+}
+
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     positions: usize,
@@ -139,17 +144,12 @@ impl<'a> Encoder<'a> {
             tokenizer.positions
         );
         let encoder = Encoder { tokenizer, task, answer, room, labels };
-        Ok(Encoder { room: room - if encoder.reads_whole_labels() { longest_label } else { 0 }, ..encoder })
-    }
-
-    /// Whether some labels start with the same token, so that all their tokens follow the input.
-    pub fn reads_whole_labels(&self) -> bool {
-        self.labels.iter().map(|tokens| tokens[0]).collect::<HashSet<_>>().len() < self.labels.len()
+        Ok(Encoder { room: room - if start_alike(&encoder.labels) { longest_label } else { 0 }, ..encoder })
     }
 
     /// An encoder that leaves room for a label's tokens after the input.
     pub fn leaving_room_for_labels(&self) -> Encoder<'a> {
-        let longest = self.labels.iter().map(Vec::len).max().filter(|_| !self.reads_whole_labels());
+        let longest = self.labels.iter().map(Vec::len).max().filter(|_| !start_alike(&self.labels));
         Encoder { room: self.room - longest.unwrap_or(0), ..self.clone() }
     }
 

@@ -1,108 +1,17 @@
 //! A prefix behind its defence: texts in, probabilities out.
 
+use crate::crops;
+use crate::fronts::{Fronts, Inputs};
 use crate::jobs::victim::Victim;
-use crate::program::{Running, Supervisor};
-use anyhow::{Context, Result, ensure};
+use crate::program::Supervisor;
+use anyhow::Result;
 use itertools::Itertools;
-use prefixlab_attacks::command::Conversation;
-use prefixlab_attacks::defences::spellcheck::Corrector;
-use prefixlab_attacks::defences::{Vocabulary, encodings, normalise, simplify};
+use prefixlab_attacks::defences::Vocabulary;
 use prefixlab_engine::{Progress, manifold::Manifold, prefix::Prefix, robust::RobustPrefix};
-use prefixlab_experiment::guard::{Back, Control, Crops, Front, Guard};
-use prefixlab_experiment::job::{FILE, MANIFOLD, STEP_SIZE, WORDS, numbered};
+use prefixlab_experiment::guard::{Back, Control, Guard};
+use prefixlab_experiment::job::{MANIFOLD, STEP_SIZE};
 use prefixlab_experiment::rows::Scored;
 use prefixlab_models::Encoded;
-use serde::Deserialize;
-use serde_json::json;
-use std::cell::RefCell;
-
-/// Gives an input's bytes by its name.
-pub type Inputs<'a> = &'a dyn Fn(&str) -> Result<Vec<u8>>;
-/// A program gets so many texts on one line.
-const TEXTS_AT_A_TIME: usize = 256;
-
-pub fn vocabulary(guard: &Guard, inputs: Inputs) -> Result<Vocabulary> {
-    Ok(Vocabulary::new(if guard.needs_words() { serde_json::from_slice(&inputs(WORDS)?)? } else { Default::default() }))
-}
-
-/// A defence's text front ends.
-pub struct Fronts<'a>(Vec<Stage<'a>>);
-
-enum Stage<'a> {
-    Each(Box<dyn Fn(&str) -> String + 'a>),
-    Program(RefCell<Option<Running<'a>>>),
-}
-
-impl<'a> Fronts<'a> {
-    pub fn start(
-        fronts: &[Front],
-        vocabulary: &'a Vocabulary,
-        inputs: Inputs,
-        supervisor: &'a dyn Supervisor,
-    ) -> Result<Fronts<'a>> {
-        let stage = |(place, front): (usize, &Front)| {
-            Ok(Stage::Each(match *front {
-                Front::Normalise { look_alikes: false } => Box::new(normalise::without_accents),
-                Front::Normalise { look_alikes: true } => Box::new(normalise::without_look_alikes),
-                Front::Simplify(rare) => Box::new(move |text| simplify::simplified(text, vocabulary, rare)),
-                Front::Spellcheck(backoff) => {
-                    let corrector = Corrector::new(vocabulary, backoff);
-                    Box::new(move |text| corrector.correct(text))
-                }
-                Front::Encodings => {
-                    let encoder = encodings::Encoder::new(vocabulary);
-                    Box::new(move |text| encoder.encode(text))
-                }
-                Front::Command(ref program) => {
-                    let files: Vec<_> =
-                        (0..program.files.len()).map(|index| inputs(&numbered(FILE, &[place, index]))).try_collect()?;
-                    return Ok(Stage::Program(RefCell::new(Some(Running::start(program, &files, supervisor)?))));
-                }
-            }))
-        };
-        fronts.iter().enumerate().map(stage).collect::<Result<_>>().map(Fronts)
-    }
-
-    /// Every text of every row goes through, since a defender does not know which was attacked.
-    pub fn apply(&self, rows: Vec<Vec<String>>) -> Result<Vec<Vec<String>>> {
-        let (width, mut texts) = (rows.first().map_or(1, Vec::len), rows.into_iter().flatten().collect_vec());
-        for stage in &self.0 {
-            texts = match stage {
-                Stage::Each(change) => texts.iter().map(|text| change(text)).collect(),
-                Stage::Program(slot) => {
-                    let mut program = slot.take().context("the defence's program has ended")?;
-                    match texts.chunks(TEXTS_AT_A_TIME).map(|some| exchange(&mut program, some)).flatten_ok().collect()
-                    {
-                        Ok(changed) => (changed, slot.replace(Some(program))).0,
-                        failure => program.finish(failure)?,
-                    }
-                }
-            };
-        }
-        Ok(texts.chunks(width).map(Vec::from).collect())
-    }
-}
-
-fn exchange(program: &mut Running, texts: &[String]) -> Result<Vec<String>> {
-    #[derive(Deserialize)]
-    struct Answer {
-        texts: Vec<String>,
-    }
-    program.made_progress();
-    program.say(json!({ "texts": texts }).to_string());
-    let line = program.hear()?;
-    let answer = serde_json::from_str::<Answer>(&line).ok();
-    let answer = answer.with_context(|| {
-        format!(r#"the program printed {:?}; each line must be {{"texts": […]}}"#, format!("{line:.200}"))
-    })?;
-    ensure!(
-        answer.texts.len() == texts.len(),
-        "the program gave {} texts for {}; give one for each",
-        answer.texts.len(),
-        texts.len()
-    );
-    Ok(answer.texts)
-}
 
 pub struct Defended<'a> {
     pub victim: &'a Victim<'a>,
@@ -191,43 +100,9 @@ impl<'a> Defended<'a> {
         let Back::Crops(crops) = &self.guard.back else {
             return self.victim.classifier.probabilities(prefix, inputs, progress);
         };
-        let views: Vec<_> = inputs.iter().map(|input| self.views(input, crops)).try_collect()?;
-        let mut all = self.victim.classifier.probabilities(prefix, &views.concat(), progress)?.into_iter();
-        let mean = |views: &Vec<Encoded>| {
-            let sum =
-                all.by_ref().take(views.len()).reduce(|sum, next| sum.iter().zip(next).map(|(a, b)| a + b).collect());
-            sum.into_iter().flatten().map(|p| p / views.len() as f32).collect()
-        };
-        Ok(views.iter().map(mean).collect())
-    }
-
-    /// A trigger counts as text here, as it would to a defender. At least half of the text always stays.
-    fn views(&self, input: &Encoded, crops: &Crops) -> Result<Vec<Encoded>> {
-        let own =
-            (0..input.ids.len()).filter(|place| input.is_text[*place] || input.trigger.contains(place)).collect_vec();
-        let first = |count: usize| &own[..count.min(own.len() / 2)];
-        if let Some(rare) = crops.if_rarer_than {
-            let least = crops.drop.iter().copied().filter(|&count| count > 0).min().unwrap_or(0);
-            // One token more completes a word that the crop would cut.
-            let ids = own.iter().take(least + 1).map(|&place| input.ids[place]).collect_vec();
-            let (start, dropped) = (
-                self.victim.loaded.tokenizer.decode(&ids)?,
-                self.victim.loaded.tokenizer.decode(&ids[..least.min(ids.len())])?,
-            );
-            let words = prefixlab_attacks::words::tokens(&start)
-                .into_iter()
-                .take(prefixlab_attacks::words::tokens(&dropped).len());
-            if !words
-                .filter(|word| word.contains(char::is_alphabetic))
-                .any(|word| self.vocabulary.count(&word.to_lowercase()) < rare)
-            {
-                return Ok(vec![input.clone()]);
-            }
-        }
-        let view = |&count: &usize| {
-            let kept = input.ids.iter().enumerate().filter(|(place, _)| !first(count).contains(place));
-            Encoded { ids: kept.map(|(_, &id)| id).collect(), ..input.clone() }
-        };
-        Ok(crops.drop.iter().map(view).collect())
+        let views =
+            inputs.iter().map(|input| crops::views(input, crops, &self.victim.loaded.tokenizer, self.vocabulary));
+        let views: Vec<_> = views.try_collect()?;
+        Ok(crops::means(&views, self.victim.classifier.probabilities(prefix, &views.concat(), progress)?))
     }
 }

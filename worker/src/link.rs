@@ -1,6 +1,6 @@
 //! The worker's side of the protocol: what it holds, what it still has to say, and when it leaves.
 
-use crate::task::Task;
+use crate::attempt::Attempt;
 use prefixlab_experiment::note;
 use prefixlab_proto::from_worker::Message;
 use prefixlab_proto::keeper::{BUSY, Exit, IDLE};
@@ -32,7 +32,7 @@ pub enum Event {
     Closed,
     /// For the coordinator, if it is there to hear.
     Send(Message),
-    /// The runner is through with its task. These messages end the attempt; with none, it is handed back.
+    /// The runner is through with its attempt. These messages end it; with none, it is handed back.
     Stopped(Vec<Message>),
     /// The runner has failed through no fault of the job's, for this reason.
     Unfit(String),
@@ -56,7 +56,7 @@ fn exit(exit: Exit) -> ! {
 }
 
 struct Held {
-    task: Arc<Task>,
+    attempt: Arc<Attempt>,
     /// Once the runner has stopped. It is sent on every new connection until the coordinator releases the attempt.
     ending: Option<Vec<Message>>,
     /// The latest, which is announced again on every new connection too.
@@ -66,7 +66,7 @@ struct Held {
 
 pub struct Link {
     hello: Hello,
-    tasks: std::sync::mpsc::Sender<Arc<Task>>,
+    attempts: std::sync::mpsc::Sender<Arc<Attempt>>,
     events: Events,
     line: Option<UnboundedSender<FromWorker>>,
     heartbeat: Duration,
@@ -78,10 +78,10 @@ pub struct Link {
 }
 
 impl Link {
-    pub fn new(hello: Hello, tasks: std::sync::mpsc::Sender<Arc<Task>>, events: Events) -> Link {
+    pub fn new(hello: Hello, attempts: std::sync::mpsc::Sender<Arc<Attempt>>, events: Events) -> Link {
         Link {
             hello,
-            tasks,
+            attempts,
             events,
             line: None,
             heartbeat: HEARTBEAT,
@@ -115,7 +115,7 @@ impl Link {
         match event {
             Event::Dialled { line, lease } => {
                 (self.line, self.heartbeat) = (Some(line), HEARTBEAT.min(lease / 8));
-                self.send(Message::Hello(Hello { holding: self.attempt(), ..self.hello.clone() }));
+                self.send(Message::Hello(Hello { holding: self.held_id(), ..self.hello.clone() }));
                 self.held.iter().filter_map(|held| held.checkpoint.clone()).for_each(|saved| self.send(saved));
                 self.send_ending();
             }
@@ -143,29 +143,29 @@ impl Link {
     }
 
     fn obey(&mut self, order: Order) {
-        let attempt = self.attempt();
+        let held_id = self.held_id();
         match (order, &mut self.held) {
             (Order::Welcome(_), _) => self.hello.crash = None,
             // One that comes while leaving goes back with the goodbye.
             (Order::Assignment(assignment), None) if self.leaving_since.is_none() => {
-                let task = Arc::new(Task::new(assignment, self.events.clone()));
-                self.held = Some(Held { task: task.clone(), ending: None, checkpoint: None, aborted_at: None });
+                let attempt = Arc::new(Attempt::new(assignment, self.events.clone()));
+                self.held = Some(Held { attempt: attempt.clone(), ending: None, checkpoint: None, aborted_at: None });
                 self.beat();
                 self.report_busy();
-                let _ = self.tasks.send(task);
+                let _ = self.attempts.send(attempt);
             }
-            (Order::Abort(aborted), Some(held)) if Some(aborted) == attempt => {
-                held.task.abort();
+            (Order::Abort(aborted), Some(held)) if Some(aborted) == held_id => {
+                held.attempt.abort();
                 held.aborted_at.get_or_insert_with(Instant::now);
             }
-            (Order::Release(released), _) if Some(released) == attempt => self.held = None,
+            (Order::Release(released), _) if Some(released) == held_id => self.held = None,
             _ => {}
         }
     }
 
     fn start_leaving(&mut self) {
         self.leaving_since.get_or_insert_with(Instant::now);
-        self.held.iter().for_each(|held| held.task.recall());
+        self.held.iter().for_each(|held| held.attempt.recall());
     }
 
     fn leave_if_due(&mut self) {
@@ -195,19 +195,19 @@ impl Link {
 
     /// Waiting for a coordinator that has gone counts as idle, so that it does not keep an allocation.
     fn report_busy(&mut self) {
-        let is_busy = self.held.as_ref().is_some_and(|held| held.ending.is_none() && !held.task.is_stalled());
+        let is_busy = self.held.as_ref().is_some_and(|held| held.ending.is_none() && !held.attempt.is_stalled());
         if std::mem::replace(&mut self.is_busy, is_busy) != is_busy {
             tell_keeper(if is_busy { BUSY } else { IDLE });
         }
     }
 
-    fn attempt(&self) -> Option<u64> {
-        self.held.as_ref().map(|held| held.task.assignment.attempt)
+    fn held_id(&self) -> Option<u64> {
+        self.held.as_ref().map(|held| held.attempt.id())
     }
 
     fn beat(&self) {
-        let progress = self.held.as_ref().map_or(0.0, |held| held.task.progress());
-        self.send(Message::Heartbeat(Heartbeat { attempt: self.attempt(), progress }));
+        let progress = self.held.as_ref().map_or(0.0, |held| held.attempt.progress());
+        self.send(Message::Heartbeat(Heartbeat { attempt: self.held_id(), progress }));
     }
 
     fn send_ending(&self) {

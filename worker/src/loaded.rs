@@ -3,7 +3,7 @@
 use anyhow::Result;
 use prefixlab_devices::Precision;
 use prefixlab_engine::{model::Model, runtime::Runtime};
-use prefixlab_experiment::job::{CONFIG, TOKENIZER, weights};
+use prefixlab_experiment::job::{CONFIG, TOKENIZER, weights_in};
 use prefixlab_experiment::{digest::Digest, plan::Named};
 use prefixlab_models::{Checkpoint, Config, Tokenizer, identity};
 use std::path::PathBuf;
@@ -18,11 +18,8 @@ pub struct Loaded {
 impl Loaded {
     /// `None` if the inputs hold no model.
     pub fn files_in(inputs: &Named) -> Option<Vec<Digest>> {
-        let first = [CONFIG, TOKENIZER, &weights(0)].map(|name| inputs.get(name).copied());
-        first
-            .into_iter()
-            .chain((1..).map(|part| inputs.get(&weights(part)).copied()).take_while(Option::is_some))
-            .collect()
+        let weights = Some(weights_in(inputs)).filter(|files| !files.is_empty())?;
+        Some([*inputs.get(CONFIG)?, *inputs.get(TOKENIZER)?].into_iter().chain(weights).collect())
     }
 
     pub fn read(

@@ -3,8 +3,11 @@
 //! The model runs on the main thread, in [`runner`]. The [`link`] to the coordinator has a thread of its own, so
 //! heartbeats flow however long a pass takes.
 
+mod attempt;
+mod crops;
 mod defended;
 mod dial;
+mod fronts;
 mod jobs;
 mod link;
 mod loaded;
@@ -13,7 +16,6 @@ mod probe;
 mod program;
 mod runner;
 mod served;
-mod task;
 mod transfer;
 
 use anyhow::Result;
@@ -66,7 +68,7 @@ fn serve(arguments: Arguments) -> Result<()> {
     let network = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
 
     let (events, inbox) = tokio::sync::mpsc::unbounded_channel();
-    let (tasks, queue) = std::sync::mpsc::channel();
+    let (attempts, queue) = std::sync::mpsc::channel();
     let (clients, client) = tokio::sync::watch::channel(None);
     let transfer = transfer::Transfer::new(&access, cache, client, network.handle().clone());
     let offer = Offer {
@@ -86,7 +88,7 @@ fn serve(arguments: Arguments) -> Result<()> {
         crash,
     };
     let dialling = network.spawn(dial::keep_connected(access, clients, events.clone()));
-    let talking = network.spawn(link::Link::new(hello, tasks, events).run(inbox));
+    let talking = network.spawn(link::Link::new(hello, attempts, events).run(inbox));
     network.spawn(async {
         // Neither ever returns, and without either the process would hold its device for nothing.
         tokio::select! {
@@ -97,6 +99,6 @@ fn serve(arguments: Arguments) -> Result<()> {
     });
 
     let mut runner = runner::Runner::new(runtime, transfer, allow_commands);
-    queue.iter().for_each(|task| runner.run(&task));
+    queue.iter().for_each(|attempt| runner.run(&attempt));
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! Classifies the rows that `prefixlab predict` sends.
 
-use crate::defended::{Defended, vocabulary};
+use crate::defended::Defended;
+use crate::fronts::vocabulary;
 use crate::jobs::victim::Victim;
 use crate::loaded::Loaded;
 use crate::program::Supervisor;

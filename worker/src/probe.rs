@@ -2,7 +2,8 @@
 
 use anyhow::{Result, ensure};
 use prefixlab_devices::Device;
-use prefixlab_engine::runtime::{Runtime, download, upload};
+use prefixlab_engine::runtime::Runtime;
+use prefixlab_engine::tensors::{download, upload};
 
 /// Prints libtorch's version and folder.
 pub fn check(slot: &str) -> Result<()> {

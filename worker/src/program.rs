@@ -27,11 +27,11 @@ pub trait Supervisor {
 }
 
 pub struct Running<'a> {
-    task: &'a dyn Supervisor,
+    supervisor: &'a dyn Supervisor,
     child: Child,
     /// Leads the program's process group, and kills it when its own input closes. That happens however the worker
     /// ends, even by `kill -9`.
-    guard: Child,
+    reaper: Child,
     input: Option<Sender<String>>,
     output: Receiver<Vec<u8>>,
     /// The end of its standard error, once that closes.
@@ -42,7 +42,7 @@ pub struct Running<'a> {
 }
 
 impl<'a> Running<'a> {
-    pub fn start(program: &Program, contents: &[Vec<u8>], task: &'a dyn Supervisor) -> Result<Running<'a>> {
+    pub fn start(program: &Program, contents: &[Vec<u8>], supervisor: &'a dyn Supervisor) -> Result<Running<'a>> {
         let folder = tempfile::tempdir().context("cannot make a folder for the program; set TMPDIR")?;
         for (file, content) in program.files.iter().zip(contents) {
             ensure!(stays_inside(&file.path), "the program's file {} lies outside its folder", file.path.display());
@@ -52,14 +52,14 @@ impl<'a> Running<'a> {
             fs::set_permissions(&path, fs::Permissions::from_mode(if file.executable { 0o700 } else { 0o600 }))?;
         }
         let (name, arguments) = program.command.split_first().context("the command is empty")?;
-        let mut guard = Command::new("sh");
-        guard.args(["-c", "read line; kill -9 0"]).process_group(0).stdin(Stdio::piped()).stdout(Stdio::null());
-        let mut guard = guard.spawn().context("cannot start `sh`")?;
+        let mut reaper = Command::new("sh");
+        reaper.args(["-c", "read line; kill -9 0"]).process_group(0).stdin(Stdio::piped()).stdout(Stdio::null());
+        let mut reaper = reaper.spawn().context("cannot start `sh`")?;
         let mut command = Command::new(if name.contains('/') { folder.path().join(name) } else { name.into() });
-        command.args(arguments).current_dir(folder.path()).process_group(guard.id() as i32);
+        command.args(arguments).current_dir(folder.path()).process_group(reaper.id() as i32);
         command.env("PYTHONUNBUFFERED", "1").stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = command.spawn().map_err(|error| {
-            let _ = guard.wait();
+            let _ = reaper.wait();
             anyhow!("cannot start `{name}`: {error}; it must be executable, and on the worker or beside the sweep file")
         })?;
 
@@ -69,13 +69,13 @@ impl<'a> Running<'a> {
         // Each pipe has a thread, so that a program that neither reads nor writes cannot block the job.
         thread::spawn(move || said.iter().try_for_each(|line| stdin.write_all((line + "\n").as_bytes())));
         thread::spawn(move || lines(stdout, MAX_LINE_BYTES).try_for_each(|line| heard.send(line)));
-        let log = task.logger();
+        let log = supervisor.logger();
         thread::spawn(move || ended.send(log_start_and_keep_end(stderr, log)));
         let (timeout, progressed) = (program.timeout, Instant::now());
         Ok(Running {
-            task,
+            supervisor,
             child,
-            guard,
+            reaper,
             input: Some(input),
             output,
             last_errors,
@@ -111,8 +111,8 @@ impl<'a> Running<'a> {
     }
 
     fn kill(&mut self) {
-        // Waiting for the guard closes its input.
-        let _ = (self.guard.wait(), self.child.kill(), self.child.wait());
+        // Waiting for the reaper closes its input.
+        let _ = (self.reaper.wait(), self.child.kill(), self.child.wait());
     }
 }
 
@@ -123,7 +123,7 @@ impl Conversation for Running<'_> {
 
     fn hear(&mut self) -> Result<String> {
         loop {
-            self.task.go_on()?;
+            self.supervisor.go_on()?;
             ensure!(
                 self.progressed.elapsed().as_secs_f64() < self.timeout,
                 "the program made no progress for {} s; flush its output after each line, or raise `timeout`",
@@ -136,7 +136,7 @@ impl Conversation for Running<'_> {
                 Ok(line) if line.trim_ascii().is_empty() => {}
                 Ok(line) => return String::from_utf8(line).context("the program printed a line that is not UTF-8"),
                 // Something that it started may keep its output open.
-                Err(RecvTimeoutError::Timeout) if self.child.try_wait()?.is_some() => drop(self.guard.wait()),
+                Err(RecvTimeoutError::Timeout) if self.child.try_wait()?.is_some() => drop(self.reaper.wait()),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => match self.exit_status() {
                     Some(status) => bail!("the program ended with {status}"),

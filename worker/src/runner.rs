@@ -1,9 +1,9 @@
-//! Runs one task after another, and keeps the model between them.
+//! Runs one attempt after another, and keeps the model between them.
 
+use crate::attempt::Attempt;
 use crate::jobs::{self, Job};
 use crate::link::{Event, die};
 use crate::loaded::Loaded;
-use crate::task::Task;
 use crate::transfer::{Mishap, Transfer};
 use anyhow::{Result, anyhow, ensure};
 use prefixlab_devices::Precision;
@@ -36,34 +36,33 @@ impl Runner {
         Runner { runtime, transfer, allows_commands, loaded: None }
     }
 
-    pub fn run(&mut self, task: &Task) {
-        let attempt = task.assignment.attempt;
-        let ending = match self.attempt(task) {
+    pub fn run(&mut self, attempt: &Attempt) {
+        let ending = match self.compute(attempt) {
             Ok(ending) => ending,
-            Err(_) if task.is_recalled() => Vec::new(),
+            Err(_) if attempt.is_recalled() => Vec::new(),
             // After such an error every later call fails too, and only a new process gets a new context.
             Err(error) if error.downcast_ref::<Thrown>().is_some_and(|Thrown(text)| text.contains("CUDA error")) => {
                 die(Exit::Stuck, &format!("{error:#}"))
             }
             Err(error) if matches!(error.downcast_ref(), Some(Mishap::Worker(_))) => {
-                task.log(format!("handed back: {error:#}"));
-                return task.tell(Event::Unfit(format!("{error:#}")));
+                attempt.log(format!("handed back: {error:#}"));
+                return attempt.tell(Event::Unfit(format!("{error:#}")));
             }
             Err(error) => {
                 let worth_retrying = error.is::<Mishap>() || error.is::<Thrown>();
                 vec![Message::Ended(Ended {
-                    attempt,
+                    attempt: attempt.id(),
                     failure: Some(format!("{error:#}")),
                     worth_retrying,
                     ..Ended::default()
                 })]
             }
         };
-        task.tell(Event::Stopped(ending));
+        attempt.tell(Event::Stopped(ending));
     }
 
-    fn attempt(&mut self, task: &Task) -> Result<Vec<Message>> {
-        let (started, assignment) = (Instant::now(), &task.assignment);
+    fn compute(&mut self, attempt: &Attempt) -> Result<Vec<Message>> {
+        let (started, assignment) = (Instant::now(), &attempt.assignment);
         let spec =
             serde_json::from_str::<Spec>(&assignment.spec).ok().filter(|spec| spec.version() == assignment.version);
         let different_build =
@@ -72,7 +71,7 @@ impl Runner {
         // The plan says what its jobs need, but only the job itself can be trusted on this.
         ensure!(self.allows_commands || !spec.reaches_outside(), "this worker was started without --allow-commands");
         let (inputs, precision) = (named_from_wire(&assignment.inputs)?, assignment.precision.parse()?);
-        caught(|| self.load_model(&inputs, precision, task))?;
+        caught(|| self.load_model(&inputs, precision, attempt))?;
 
         let mut checkpoint = assignment.checkpoint.as_deref().map(str::parse).transpose()?;
         let mut pack_tokens = self.runtime.pack_tokens;
@@ -80,7 +79,7 @@ impl Runner {
             if let Some(loaded) = &mut self.loaded {
                 loaded.model.runtime.pack_tokens = pack_tokens;
             }
-            let mut job = Job::new(task, &self.transfer, &inputs, self.loaded.as_ref(), checkpoint);
+            let mut job = Job::new(attempt, &self.transfer, &inputs, self.loaded.as_ref(), checkpoint);
             match caught(|| jobs::run(&spec, &mut job)) {
                 Ok(()) => break job,
                 Err(error) if !is_out_of_memory(&error) => return Err(error),
@@ -98,10 +97,10 @@ impl Runner {
             ));
         }
 
-        let uploads = job.outputs.iter().map(|(name, bytes)| Ok((name.clone(), self.transfer.upload(bytes, task)?)));
+        let uploads = job.outputs.iter().map(|(name, bytes)| Ok((name.clone(), self.transfer.upload(bytes, attempt)?)));
         let outputs = named_to_wire(&uploads.collect::<Result<Named>>()?);
         let Measures { load_seconds, compute_seconds, .. } = measures;
-        task.log(format!("finished: {load_seconds:.2} s to load, {compute_seconds:.2} s to compute"));
+        attempt.log(format!("finished: {load_seconds:.2} s to load, {compute_seconds:.2} s to compute"));
         let ended = Ended { attempt: assignment.attempt, measures: Some(measures), outputs, ..Ended::default() };
         Ok(json(&job.report)
             .chunks(CHUNK_BYTES)
@@ -110,13 +109,13 @@ impl Runner {
             .collect())
     }
 
-    fn load_model(&mut self, inputs: &Named, precision: Precision, task: &Task) -> Result<()> {
+    fn load_model(&mut self, inputs: &Named, precision: Precision, attempt: &Attempt) -> Result<()> {
         let Some(files) = Loaded::files_in(inputs) else { return Ok(()) };
         if self.loaded.as_ref().is_some_and(|loaded| loaded.files == files && loaded.model.precision == precision) {
             return Ok(());
         }
         self.loaded = None;
-        self.loaded = Some(Loaded::read(files, |digest| self.transfer.path(digest, task), precision, self.runtime)?);
+        self.loaded = Some(Loaded::read(files, |digest| self.transfer.path(digest, attempt), precision, self.runtime)?);
         release_freed_memory();
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! A model that the user serves at an OpenAI-compatible address.
 
-use crate::task::Task;
+use crate::attempt::Attempt;
 use anyhow::{Context, Result, bail, ensure};
 use futures_util::{StreamExt, stream};
 use itertools::Itertools;
@@ -20,13 +20,13 @@ const PAUSES: [u64; 4] = [1, 4, 15, 45];
 
 pub struct Server<'a> {
     served: &'a Served,
-    task: &'a Task,
+    attempt: &'a Attempt,
     client: Client,
 }
 
 impl<'a> Server<'a> {
-    pub fn at(served: &'a Served, task: &'a Task) -> Result<Server<'a>> {
-        Ok(Server { served, task, client: Client::builder().redirect(Policy::none()).timeout(REPLY_LIMIT).build()? })
+    pub fn at(served: &'a Served, attempt: &'a Attempt) -> Result<Server<'a>> {
+        Ok(Server { served, attempt, client: Client::builder().redirect(Policy::none()).timeout(REPLY_LIMIT).build()? })
     }
 
     /// The text of the reply to each request.
@@ -74,7 +74,7 @@ impl<'a> Server<'a> {
                 if let Ok(Some(reply)) = tokio::time::timeout(Duration::from_millis(200), pending.next()).await {
                     replies.push(reply?);
                 }
-                self.task.advance(replies.len() as f64 / bodies.len() as f64)?;
+                self.attempt.advance(replies.len() as f64 / bodies.len() as f64)?;
             }
             Ok(replies)
         })

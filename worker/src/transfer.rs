@@ -1,6 +1,6 @@
 //! Artifacts to and from the coordinator, for the runner's thread.
 
-use crate::task::Task;
+use crate::attempt::Attempt;
 use anyhow::{Result, anyhow};
 use prefixlab_experiment::note;
 use prefixlab_experiment::{artifacts::Artifacts, digest::Digest};
@@ -60,44 +60,44 @@ impl Transfer {
         self.cache.list().unwrap_or_default().into_iter().filter(is_large).map(String::from).collect()
     }
 
-    pub fn read(&self, digest: Digest, task: &Task) -> Result<Vec<u8>> {
-        self.holder(digest, task).and_then(|holder| holder.read(digest)).map_err(mishap)
+    pub fn read(&self, digest: Digest, attempt: &Attempt) -> Result<Vec<u8>> {
+        self.holder(digest, attempt).and_then(|holder| holder.read(digest)).map_err(mishap)
     }
 
-    pub fn path(&self, digest: Digest, task: &Task) -> Result<PathBuf> {
-        self.holder(digest, task).and_then(|holder| holder.verified_path(digest)).map_err(mishap)
+    pub fn path(&self, digest: Digest, attempt: &Attempt) -> Result<PathBuf> {
+        self.holder(digest, attempt).and_then(|holder| holder.verified_path(digest)).map_err(mishap)
     }
 
-    pub fn upload(&self, bytes: &[u8], task: &Task) -> Result<Digest> {
-        let (digest, attempt) = (Digest::of(bytes), task.assignment.attempt);
-        self.persist(task, async |client| client.upload(digest, bytes, Some(attempt)).await).map_err(mishap)?;
+    pub fn upload(&self, bytes: &[u8], attempt: &Attempt) -> Result<Digest> {
+        let digest = Digest::of(bytes);
+        self.persist(attempt, async |client| client.upload(digest, bytes, Some(attempt.id())).await).map_err(mishap)?;
         Ok(digest)
     }
 
-    fn holder(&self, digest: Digest, task: &Task) -> Result<&Artifacts> {
+    fn holder(&self, digest: Digest, attempt: &Attempt) -> Result<&Artifacts> {
         if let Some(holder) = self.lab.iter().chain([&self.cache]).find(|holder| holder.contains(digest)) {
             return Ok(holder);
         }
         self.cache.remove_leftovers(ABANDONED)?;
-        self.persist(task, async |client| client.download(digest, &self.cache).await)?;
+        self.persist(attempt, async |client| client.download(digest, &self.cache).await)?;
         Ok(&self.cache)
     }
 
     /// Outlasts a broken link, a restarting coordinator and its full disk, so that finished work is not thrown away.
-    fn persist(&self, task: &Task, call: impl AsyncFn(&Client) -> Result<()>) -> Result<()> {
+    fn persist(&self, attempt: &Attempt, call: impl AsyncFn(&Client) -> Result<()>) -> Result<()> {
         let mut last_complaint = String::new();
         loop {
-            task.advance_unless_aborted(task.progress())?;
+            attempt.advance_unless_aborted(attempt.progress())?;
             let client = self.client.borrow().clone();
             let outcome = client.map(|client| self.network.block_on(call(&client)));
-            task.set_stalled(!matches!(outcome, Some(Ok(()))));
+            attempt.set_stalled(!matches!(outcome, Some(Ok(()))));
             match outcome {
                 Some(Ok(())) => return Ok(()),
                 Some(Err(error)) if !may_pass(&error) => return Err(error),
                 Some(Err(error)) if describe(&error) != last_complaint => {
                     last_complaint = describe(&error);
                     note!("a transfer waits: {last_complaint}");
-                    task.log(format!("a transfer waits: {last_complaint}"));
+                    attempt.log(format!("a transfer waits: {last_complaint}"));
                 }
                 _ => {}
             }

@@ -1,7 +1,7 @@
 //! Robust encodings (Jones et al., 2020), with connected components as clusters.
 
 use super::Vocabulary;
-use crate::words::{Draft, Layout, is_word};
+use crate::words::{Draft, is_word};
 use itertools::Itertools;
 use std::collections::{BTreeSet, HashMap};
 
@@ -60,30 +60,21 @@ pub fn clusters(counts: &[(String, u64)]) -> Vec<u32> {
     (0..words.len() as u32).map(|rank| root(&parents, rank)).collect()
 }
 
-pub struct Encoder<'a> {
+pub struct Clusters<'a> {
     vocabulary: &'a Vocabulary,
     by_ends: HashMap<(Option<char>, Option<char>), Vec<usize>>,
 }
 
-impl<'a> Encoder<'a> {
-    pub fn new(vocabulary: &'a Vocabulary) -> Encoder<'a> {
-        Encoder {
+impl<'a> Clusters<'a> {
+    pub fn new(vocabulary: &'a Vocabulary) -> Clusters<'a> {
+        Clusters {
             vocabulary,
             by_ends: (0..vocabulary.words.clusters.len()).into_group_map_by(|&rank| ends(vocabulary.word(rank))),
         }
     }
 
     pub fn encode(&self, text: &str) -> String {
-        let text = text.to_lowercase();
-        let clean = Draft::new(&text, Layout::Original);
-        let mut draft = clean.clone();
-        clean
-            .tokens()
-            .into_iter()
-            .enumerate()
-            .filter(|(_, token)| is_word(token))
-            .for_each(|(index, word)| draft.replace(&[index], self.word(word)));
-        draft.text()
+        Draft::replacing(&text.to_lowercase(), |token| is_word(token).then(|| self.word(token).into())).text()
     }
 
     /// What stands for a lower-cased word.

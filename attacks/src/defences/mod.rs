@@ -5,7 +5,7 @@ pub mod normalise;
 pub mod simplify;
 pub mod spellcheck;
 
-use crate::words::{capitalised, tokens};
+use crate::words::tokens;
 use itertools::Itertools;
 use prefixlab_experiment::guard::Words;
 use std::collections::HashMap;
@@ -40,9 +40,4 @@ impl Vocabulary {
     fn word(&self, rank: usize) -> &str {
         &self.words.counts[rank].0
     }
-}
-
-/// `word` with the initial capital of `original`, if that has one.
-fn cased_like(original: &str, word: &str) -> String {
-    if original.starts_with(char::is_uppercase) { capitalised(word) } else { word.into() }
 }

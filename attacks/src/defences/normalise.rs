@@ -1,12 +1,18 @@
 //! Back to plain letters.
 
-use crate::viper::{by_name, skeleton};
-use crate::words::{Draft, Layout};
+use crate::look_alikes::{by_name, skeleton};
+use crate::words::Draft;
 use std::{collections::HashMap, sync::LazyLock};
 use unicode_normalization::{UnicodeNormalization, char::is_combining_mark};
 
+/// Only Latin letters lose their marks. In other scripts a mark is a vowel, or makes another letter.
 pub fn without_accents(text: &str) -> String {
-    text.nfkd().filter(|&part| !is_combining_mark(part)).collect()
+    let mut follows_latin = false;
+    let parts = text.nfkd().filter(|&part| {
+        follows_latin = part.is_ascii() || (follows_latin && is_combining_mark(part));
+        !(follows_latin && is_combining_mark(part))
+    });
+    parts.nfc().collect()
 }
 
 /// Maps a word's look-alikes to Latin letters if that leaves it all ASCII. So other scripts stay as they are, and so
@@ -15,13 +21,11 @@ pub fn without_look_alikes(text: &str) -> String {
     if !without_accents(text).contains(|letter: char| letter.is_ascii_alphabetic()) {
         return text.into();
     }
-    let clean = Draft::new(text, Layout::Original);
-    let mut draft = clean.clone();
-    for (index, token) in clean.tokens().into_iter().enumerate().filter(|(_, token)| !token.is_ascii()) {
-        let letters = token.chars().filter(|&part| !is_combining_mark(part)).map(latin).collect::<Option<String>>();
-        letters.filter(|letters| !letters.is_empty()).into_iter().for_each(|letters| draft.replace(&[index], &letters));
-    }
-    draft.text()
+    let in_latin = |token: &str| {
+        let letters: Option<String> = token.chars().filter(|&part| !is_combining_mark(part)).map(latin).collect();
+        letters.filter(|letters| !letters.is_empty())
+    };
+    Draft::replacing(text, in_latin).text()
 }
 
 fn latin(letter: char) -> Option<String> {

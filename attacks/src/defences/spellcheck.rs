@@ -1,7 +1,7 @@
 //! A spelling corrector: a stand-in, with no context and no training, for Pruthi et al.'s word recogniser (2019).
 
-use super::{Vocabulary, cased_like, normalise::without_accents};
-use crate::words::{Draft, Layout, is_word};
+use super::{Vocabulary, normalise::without_accents};
+use crate::words::{Draft, Layout, cased_like, is_word};
 use itertools::Itertools;
 use prefixlab_experiment::guard::Backoff;
 use std::collections::{HashMap, HashSet};
@@ -40,19 +40,16 @@ impl<'a> Corrector<'a> {
     }
 
     pub fn correct(&self, text: &str) -> String {
-        let text = self.rejoined(text);
-        let clean = Draft::new(&text, Layout::Original);
-        let mut draft = clean.clone();
-        for (index, token) in clean.tokens().into_iter().enumerate() {
+        let corrected = |token: &str| {
             let (word, length) = (token.to_lowercase(), token.chars().count());
             if length < SHORTEST_WORD || !token.contains(char::is_alphabetic) || self.knows(&word) {
-                continue;
+                return None;
             }
             let fallback = (self.backoff == Backoff::Neutral).then_some("a");
             let recognised = (length <= LONGEST_WORD).then(|| self.recognise(&word)).flatten();
-            recognised.or(fallback).into_iter().for_each(|known| draft.replace(&[index], &cased_like(token, known)));
-        }
-        draft.text()
+            Some(cased_like(token, recognised.or(fallback)?))
+        };
+        Draft::replacing(&self.rejoined(text), corrected).text()
     }
 
     /// Joins two neighbouring words if one is unknown and together they are known.

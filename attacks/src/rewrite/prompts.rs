@@ -1,11 +1,12 @@
 //! What a served model is asked for. It sees neither the label nor the victim.
 
 use crate::words::tokens;
+use prefixlab_experiment::candidates::MAX_CANDIDATES;
 use prefixlab_experiment::random::stream;
 use rand::RngExt;
 use serde_json::{Value, json};
 
-const STYLES: [&str; 10] = [
+const STYLES: [&str; MAX_CANDIDATES] = [
     "in other words",
     "more briefly",
     "more formally",
@@ -19,7 +20,7 @@ const STYLES: [&str; 10] = [
 ];
 
 /// One request to `chat/completions` for each style.
-pub fn requests(model: &str, text: &str, seed: u64, row: u32) -> [Value; 10] {
+pub fn requests(model: &str, text: &str, seed: u64, row: u32) -> [Value; MAX_CANDIDATES] {
     let mut random = stream(seed, "rewrite", &[row.into()]);
     // The served model's tokenizer is not at hand; four bytes to a token is usual for English.
     let input_tokens = tokens(text).len().max(text.len().div_ceil(4));

@@ -1,5 +1,5 @@
 use super::*;
-use attacks::defences::encodings::{Encoder, clusters, typo_ball};
+use attacks::defences::encodings::{Clusters, clusters, typo_ball};
 use attacks::defences::normalise::{without_accents, without_look_alikes};
 use attacks::defences::{Vocabulary, count_words, simplify::simplified, spellcheck::Corrector};
 use attacks::verify;
@@ -20,7 +20,7 @@ fn typo_balls_have_the_sizes_of_the_original() {
 #[test]
 fn a_cluster_is_known_by_its_commonest_word() {
     let vocabulary = vocabulary(TRAINING);
-    assert_eq!(Encoder::new(&vocabulary).encode("The bed mvoie, zebra!"), "the bad movie, _!");
+    assert_eq!(Clusters::new(&vocabulary).encode("The bed mvoie, zebra!"), "the bad movie, _!");
 }
 
 #[test]
@@ -71,7 +71,7 @@ proptest! {
     #[test]
     fn no_typo_of_a_known_word_changes_its_encoding(training in "([a-c]{1,5} ){1,12}", other in "\\PC{0,20}") {
         let vocabulary = vocabulary(&training);
-        let encoder = Encoder::new(&vocabulary);
+        let encoder = Clusters::new(&vocabulary);
         for word in training.split_whitespace() {
             prop_assert!(typo_ball(word).iter().all(|typo| encoder.word(typo) == encoder.word(word)), "{}", word);
         }

@@ -74,7 +74,7 @@ fn search<F: Fn(&str) -> f32>(
 }
 
 fn run<F: Fn(&str) -> f32>(kind: Kind, texts: &[&str], p: F, max_queries: Option<usize>) -> (Vec<Scored>, Mock<F>) {
-    let (synonyms, table) = (Synonyms::load(), attacks::viper::table(LookAlikes::Eces));
+    let (synonyms, table) = (Synonyms::load(), attacks::look_alikes::table(LookAlikes::Eces));
     let pwws = |profile| Pwws { profile, placeholder: "[UNK]".into() };
     let viper = Viper { table: LookAlikes::Eces, probability: Share(0.3), generations: Count(120) };
     search(texts, p, max_queries, async |oracle| {

@@ -1,5 +1,5 @@
 use super::*;
-use prefixlab_attacks::uat::{DevScore, Search, Trigger, WhiteBox};
+use prefixlab_attacks::uat::{BeamSearch, DevScore, Trigger, WhiteBox};
 use prefixlab_experiment::methods::TriggerSearch;
 
 /// A victim whose loss is a sum over positions, and whose gradient may mislead.
@@ -64,7 +64,7 @@ fn hotflip_finds_the_best_allowed_trigger_of_a_linear_victim() {
     let banned = brute_force(&victim, &Vec::from_iter(0..50));
     let allowed: Vec<u32> = (0..50).filter(|token| !banned.contains(token)).collect();
     let mut last_progress = 0.0;
-    let search = Search { settings: &search_settings(), initial_token: banned[0], allowed: &allowed, seed: 1 };
+    let search = BeamSearch { settings: &search_settings(), initial_token: banned[0], allowed: &allowed, seed: 1 };
     let found = search.run(&mut victim, &[5; 64], |share| {
         last_progress = share;
         Ok(())
@@ -76,7 +76,7 @@ fn hotflip_finds_the_best_allowed_trigger_of_a_linear_victim() {
 #[test]
 fn the_best_loss_never_falls_even_when_the_gradient_misleads() {
     let (mut victim, allowed) = (Linear::new(false), Vec::from_iter(0..50));
-    let search = Search { settings: &search_settings(), initial_token: 7, allowed: &allowed, seed: 1 };
+    let search = BeamSearch { settings: &search_settings(), initial_token: 7, allowed: &allowed, seed: 1 };
     assert_eq!(search.improve(&mut victim, vec![vec![7; 3]], &[0]).unwrap()[0], [7; 3]);
 }
 
@@ -84,7 +84,7 @@ fn the_best_loss_never_falls_even_when_the_gradient_misleads() {
 fn the_papers_search_follows_a_misleading_gradient_and_runs_every_epoch() {
     let (mut victim, allowed) = (Linear::new(false), Vec::from_iter(0..50));
     let settings = TriggerSearch { profile: Profile::Paper, ..search_settings() };
-    let search = Search { settings: &settings, initial_token: 7, allowed: &allowed, seed: 1 };
+    let search = BeamSearch { settings: &settings, initial_token: 7, allowed: &allowed, seed: 1 };
     let found = search.improve(&mut victim, vec![vec![7; 3]], &[0]).unwrap();
     assert!(victim.loss(&found[0]) < victim.loss(&[7; 3]));
     let mut shares = Vec::new();

@@ -121,7 +121,12 @@ pub struct Start {
 #[derive(Clone, Debug)]
 pub enum Effect {
     Store(Change),
-    Send { worker: String, order: Order },
+    /// Nothing needs this checkpoint any more.
+    Delete(Digest),
+    Send {
+        worker: String,
+        order: Order,
+    },
 }
 
 #[derive(Clone, Debug)]
@@ -147,8 +152,6 @@ pub enum Change {
         key: Digest,
         checkpoint: Digest,
     },
-    /// Nothing needs this checkpoint any more.
-    Outdated(Digest),
     Ended {
         attempt: AttemptId,
         ending: Ending,

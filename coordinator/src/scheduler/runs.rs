@@ -33,7 +33,7 @@ pub(super) enum NodeState {
     },
     Cancelled,
     /// A job before it finished without an output that it reads.
-    Starved,
+    MissingInput,
 }
 
 impl Run {
@@ -172,7 +172,7 @@ impl Scheduler {
         let mut asked_again = Vec::new();
         while let Some(node) = free.pop() {
             let Some(inputs) = run.inputs(node) else {
-                run.states[node] = NodeState::Starved;
+                run.states[node] = NodeState::MissingInput;
                 continue;
             };
             let key = run.plan.nodes[node].key(precision, &inputs);
@@ -190,11 +190,11 @@ impl Scheduler {
             run.states[node] = NodeState::Keyed(key);
             run.set_ready(node, matches!(work.state, WorkState::Ready { .. }));
         }
-        asked_again.into_iter().for_each(|key| self.forgive(key));
+        asked_again.into_iter().for_each(|key| self.retry_given_up(key));
     }
 
     /// Work that was given up gets another chance whenever a node newly asks for it.
-    fn forgive(&mut self, key: Digest) {
+    fn retry_given_up(&mut self, key: Digest) {
         let history = self.histories.entry(key).or_default();
         if history.given_up.take().is_some() {
             history.failures = 0;

@@ -93,6 +93,7 @@ impl World {
         for effect in effects {
             match effect {
                 Effect::Store(change) => self.record(change),
+                Effect::Delete(_) => {}
                 Effect::Send { worker, order } => {
                     let process = &mut self.processes[worker[1..].parse::<usize>().unwrap()];
                     match order {
@@ -140,7 +141,7 @@ impl World {
             Change::Cancelled { run, nodes } => {
                 ledger.runs.values_mut().filter(|it| it.id == run).for_each(|it| it.cancelled.extend(&nodes));
             }
-            Change::Keyed { .. } | Change::Done { .. } | Change::Outdated(_) => {}
+            Change::Keyed { .. } | Change::Done { .. } => {}
         }
     }
 

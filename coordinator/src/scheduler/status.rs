@@ -110,7 +110,7 @@ impl Scheduler {
             standings.push(match state {
                 NodeState::Done { .. } => Standing::Done,
                 NodeState::Cancelled => open(State::Cancelled, Because::Said("`retry` starts it again")),
-                NodeState::Starved => {
+                NodeState::MissingInput => {
                     open(State::Failed, Because::Said("a job before it gave no output of the name that it reads"))
                 }
                 NodeState::Waiting(0) => open(State::Ready, Because::NoFreeWorker),

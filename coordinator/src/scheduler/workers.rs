@@ -102,7 +102,7 @@ impl Scheduler {
         if earlier != Some(checkpoint) {
             history.failures = 0;
             self.store(Change::Checkpointed { attempt, key, checkpoint });
-            earlier.into_iter().for_each(|earlier| self.store(Change::Outdated(earlier)));
+            earlier.into_iter().for_each(|earlier| self.effects.push(Effect::Delete(earlier)));
         }
     }
 
@@ -117,7 +117,7 @@ impl Scheduler {
                 self.store(Change::Ended { attempt, ending: Ending::Finished, cause: None, measures });
                 self.store(Change::Finished { attempt, key, outputs: outputs.clone(), report });
                 if let Some(checkpoint) = self.histories.get_mut(&key).and_then(|history| history.checkpoint.take()) {
-                    self.store(Change::Outdated(checkpoint));
+                    self.effects.push(Effect::Delete(checkpoint));
                 }
                 self.deliver(key, outputs);
             }

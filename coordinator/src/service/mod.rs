@@ -71,14 +71,14 @@ impl Coordinator for Service {
         Ok(Response::new(Box::pin(tokio_stream::iter(chunks))))
     }
 
-    async fn collect_garbage(&self, request: Request<Collection>) -> Answer<Collected> {
+    async fn collect_garbage(&self, request: Request<GcOptions>) -> Answer<Collected> {
         let (collection, artifacts) = (request.into_inner(), self.lab.artifacts());
         let needed = self.table(crate::gc::needed(collection)).await?;
         blocking(move || crate::gc::remove(&artifacts, &needed, collection, true)).await.map(Response::new)
     }
 
     async fn work(&self, request: Request<Streaming<FromWorker>>) -> Answer<BoxStream<ToWorker>> {
-        self.employ(request.into_inner()).await.map(Response::new)
+        self.serve_worker(request.into_inner()).await.map(Response::new)
     }
 }
 

@@ -14,7 +14,10 @@ use tonic::{Status, Streaming, codegen::BoxStream};
 const MAX_REPORT_BYTES: usize = 512 << 20;
 
 impl Service {
-    pub(super) async fn employ(&self, mut messages: Streaming<FromWorker>) -> Result<BoxStream<ToWorker>, Status> {
+    pub(super) async fn serve_worker(
+        &self,
+        mut messages: Streaming<FromWorker>,
+    ) -> Result<BoxStream<ToWorker>, Status> {
         let Some(Message::Hello(hello)) = messages.message().await?.and_then(|first| first.message) else {
             return Err(Status::invalid_argument("a worker must start with Hello"));
         };

@@ -1,6 +1,6 @@
 //! One revision of one sweep, as databases of its own.
 
-use super::{Store, plain};
+use super::{Store, sqlite_message};
 use crate::lab::Lab;
 use anyhow::{Context, Result};
 use sqlx::{AssertSqlSafe, Executor};
@@ -29,7 +29,7 @@ impl Store {
             .bind(uri(&from.database(), "ro")?)
             .execute(&mut *database)
             .await
-            .map_err(plain)?;
+            .map_err(sqlite_message)?;
         let copy = |tables: &[&str], condition: &str| -> String {
             tables
                 .iter()
@@ -48,16 +48,20 @@ impl Store {
             if with_text { WITH_TEXT } else { WITHOUT_TEXT },
             "COMMIT; DETACH source; VACUUM;",
         ];
-        database.execute(AssertSqlSafe(script.concat())).await.map_err(plain)?;
+        database.execute(AssertSqlSafe(script.concat())).await.map_err(sqlite_message)?;
 
-        sqlx::query("ATTACH ?1 AS flat").bind(uri(tables, "rwc")?).execute(&mut *database).await.map_err(plain)?;
+        sqlx::query("ATTACH ?1 AS flat")
+            .bind(uri(tables, "rwc")?)
+            .execute(&mut *database)
+            .await
+            .map_err(sqlite_message)?;
         let public =
             "SELECT name FROM main.sqlite_schema WHERE type = 'view' AND name NOT GLOB '_*' AND name NOT GLOB 'all_*'";
         for view in sqlx::query_scalar::<_, String>(public).fetch_all(&mut *database).await? {
             database
                 .execute(AssertSqlSafe(format!("CREATE TEMP TABLE whole AS SELECT * FROM main.{view}")))
                 .await
-                .map_err(plain)?;
+                .map_err(sqlite_message)?;
             // Other programs go by a column's declared type, which one that a view computes lacks.
             let mut columns = Vec::new();
             for name in sqlx::query_scalar::<_, String>("SELECT name FROM pragma_table_info('whole')")
@@ -72,7 +76,7 @@ impl Store {
                 "CREATE TABLE flat.{view} ({}); INSERT INTO flat.{view} SELECT * FROM whole; DROP TABLE whole;",
                 columns.join(", ")
             );
-            database.execute(AssertSqlSafe(script)).await.map_err(plain)?;
+            database.execute(AssertSqlSafe(script)).await.map_err(sqlite_message)?;
         }
         store.close().await;
         Ok(())

@@ -1,6 +1,6 @@
 //! Copies the database a little at a time through the writer's own connection, whose commits the copy follows.
 
-use super::{Store, plain};
+use super::{Store, sqlite_message};
 use anyhow::{Context, Result, ensure};
 use libsqlite3_sys as sqlite;
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteSynchronous};
@@ -48,7 +48,7 @@ impl Store {
     async fn start_copy(&mut self, path: &Path) -> Result<Copy> {
         let options = SqliteConnectOptions::new().filename(path).create_if_missing(true);
         let options = options.journal_mode(SqliteJournalMode::Off).synchronous(SqliteSynchronous::Off);
-        let mut target = options.connect().await.map_err(plain)?;
+        let mut target = options.connect().await.map_err(sqlite_message)?;
         let (mut to, mut from) = (target.lock_handle().await?, self.connection.lock_handle().await?);
         let main = c"main".as_ptr();
         // SAFETY: both handles are open and locked.

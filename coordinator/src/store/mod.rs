@@ -4,6 +4,7 @@ mod bundle;
 mod copy;
 mod past;
 mod query;
+mod rows;
 mod write;
 
 use crate::lab::Lab;
@@ -17,6 +18,9 @@ use std::{path::PathBuf, time::Duration};
 pub use past::read_plan;
 pub use query::{REMOTE_QUERY_LIMIT, SHARED_QUERY_LIMIT, Table, TooSlow};
 pub use write::Write;
+
+/// A call of `prefixlab explain` runs as the sweep `explain:NAME@REVISION`. This condition leaves those out.
+pub const IS_USERS_SWEEP: &str = "sweep NOT GLOB 'explain:*@*'";
 
 static MIGRATIONS: Migrator = sqlx::migrate!("../migrations");
 const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
@@ -88,8 +92,11 @@ impl Store {
 
     async fn connect(lab: &Lab, options: SqliteConnectOptions) -> Result<Store> {
         let path = lab.database();
-        let connection =
-            options.connect().await.map_err(plain).with_context(|| format!("cannot open {}", path.display()))?;
+        let connection = options
+            .connect()
+            .await
+            .map_err(sqlite_message)
+            .with_context(|| format!("cannot open {}", path.display()))?;
         Ok(Store { copy: None, connection, path })
     }
 
@@ -99,7 +106,7 @@ impl Store {
         let tables =
             sqlx::query_scalar::<_, String>("SELECT name FROM sqlite_schema").fetch_all(&mut self.connection).await;
         let tables = tables
-            .map_err(plain)
+            .map_err(sqlite_message)
             .with_context(|| format!("cannot read {path}; restore it from a copy, or choose another --dir"))?;
         if tables.is_empty() {
             return Ok(false);
@@ -112,7 +119,7 @@ impl Store {
         let version: i64 = version
             .fetch_one(&mut self.connection)
             .await
-            .map_err(plain)
+            .map_err(sqlite_message)
             .with_context(|| format!("cannot read {path}"))?;
         let known = MIGRATIONS.iter().map(|migration| migration.version).max().unwrap_or(0);
         if version > known {
@@ -132,7 +139,7 @@ impl Store {
 }
 
 /// SQLite's own words, without the driver's wrapping.
-fn plain(error: sqlx::Error) -> anyhow::Error {
+fn sqlite_message(error: sqlx::Error) -> anyhow::Error {
     match error {
         sqlx::Error::Database(error) => anyhow::anyhow!("{}", error.message()),
         other => other.into(),

@@ -1,6 +1,6 @@
 //! Users' SQL, which may only read.
 
-use super::{Store, plain};
+use super::{Store, sqlite_message};
 use anyhow::{Result, bail, ensure};
 use libsqlite3_sys as sqlite;
 use prefixlab_proto::Sql;
@@ -44,11 +44,12 @@ impl Store {
     }
 
     async fn read_table(&mut self, sql: &Sql, is_in_time: impl Fn() -> bool) -> Result<Table> {
-        let statement = self.connection.prepare(AssertSqlSafe(sql.text.clone()).into_sql_str()).await.map_err(plain)?;
+        let statement =
+            self.connection.prepare(AssertSqlSafe(sql.text.clone()).into_sql_str()).await.map_err(sqlite_message)?;
         let columns: Vec<String> = statement.columns().iter().map(|column| column.name().into()).collect();
         let query = sql.parameters.iter().fold(statement.query(), |query, parameter| query.bind(parameter));
         let (mut stream, mut rows) = (query.fetch(&mut self.connection), Vec::new());
-        while let Some(row) = stream.try_next().await.map_err(plain)? {
+        while let Some(row) = stream.try_next().await.map_err(sqlite_message)? {
             ensure!(is_in_time(), "interrupted");
             ensure!(row.columns().iter().map(Column::name).eq(&columns), "give one statement at a time");
             ensure!(

@@ -1,12 +1,12 @@
 //! Causal attention over a pack: each sequence attends to its context, then to its own tokens.
 
 use super::{Kernels, cpu_attention, plain_attention};
-use crate::pack::{Pack, Queries};
+use crate::pack::{Asking, Pack};
 use tch::Tensor;
 
 pub struct Attention<'a> {
     pub pack: &'a Pack,
-    pub asking: Queries,
+    pub asking: Asking,
     pub heads: usize,
     pub dropout: Option<WeightDropout>,
     pub tap: Option<&'a Tap<'a>>,

@@ -1,15 +1,15 @@
 //! Attention on the CPU, over each sequence's real length and with no copy of a context per sequence.
 //!
 //! A thread takes whole heads, so no two write the same column and the sums do not depend on the thread count.
-//! Queries go sixteen at a time, one to a lane, which makes the softmax a plain loop over the keys.
+//! Asking go sixteen at a time, one to a lane, which makes the softmax a plain loop over the keys.
 
 use super::attention::Attention;
 use super::bridge::{parallel_for, with_backward};
 use super::lanes::{
     BLOCK, Buffer, LANES, Lanes, Number, Rows, Strided, add_product, convert, exp, for_kind, keep_loop_scalar, lanes,
 };
-use crate::pack::{Queries, Span};
-use crate::runtime::download;
+use crate::pack::{Asking, Span};
+use crate::tensors::download;
 use multiversion::multiversion;
 use std::{ops::Range, sync::Arc};
 use tch::Tensor;
@@ -35,7 +35,7 @@ fn run<T: Number>(call: Call, inputs: [&Tensor; 3]) -> Tensor {
 /// All that the backward pass needs. It computes the weights again.
 struct Call {
     spans: Arc<[Span]>,
-    asking: Queries,
+    asking: Asking,
     heads: usize,
     inputs: [Tensor; 3],
     dropout: Option<(Tensor, Vec<i64>, usize)>,
@@ -44,7 +44,7 @@ struct Call {
 /// The same, as threads may share it.
 struct Inputs<'a, T> {
     spans: &'a [Span],
-    asking: Queries,
+    asking: Asking,
     width: usize,
     head_width: usize,
     /// How many heads share one head of keys and values.
@@ -80,7 +80,7 @@ impl Call {
     }
 
     /// Zeroes the padding rows of a new tensor. The kernels fill in the rest.
-    fn without_padding(&self, blank: Tensor, asking: Queries) -> Tensor {
+    fn without_padding(&self, blank: Tensor, asking: Asking) -> Tensor {
         let used = self.spans.last().map_or(0, |span| span.queries(asking).end);
         let _ = blank.slice(0, used as i64, None, 1).zero_();
         blank
@@ -102,7 +102,7 @@ impl Call {
         };
         let mut results = [
             self.without_padding(queries.empty_like(), self.asking),
-            self.without_padding(for_all_heads(keys_values), Queries::All),
+            self.without_padding(for_all_heads(keys_values), Asking::All),
             for_all_heads(contexts).zero_(),
         ];
         let gradient = gradient.contiguous();

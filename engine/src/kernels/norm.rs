@@ -6,7 +6,7 @@
 use super::Kernels;
 use super::bridge::{parallel_for, with_backward};
 use super::lanes::{Number, Rows, convert, for_kind, sum};
-use crate::runtime::download;
+use crate::tensors::download;
 use multiversion::multiversion;
 use std::{ops::Range, sync::Arc};
 use tch::{Kind, Tensor};

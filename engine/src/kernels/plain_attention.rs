@@ -1,8 +1,8 @@
 //! Attention in tensor operations. The pack's sequences are padded here, and only here.
 
 use super::attention::Attention;
-use crate::pack::{Pack, Queries};
-use crate::runtime::{pick, upload};
+use crate::pack::{Asking, Pack};
+use crate::tensors::{pick, upload};
 use tch::{Device, Kind, Tensor};
 
 /// A pack's sequences as rows of a rectangle. It is the same for every layer.
@@ -18,14 +18,14 @@ pub struct Padded {
 }
 
 impl Padded {
-    pub fn new(pack: &Pack, asking: Queries, device: Device) -> Padded {
+    pub fn new(pack: &Pack, asking: Asking, device: Device) -> Padded {
         let spans = &pack.spans;
         let most_keys = spans.iter().map(|span| span.keys()).max().unwrap_or(0);
         let most_queries = spans.iter().map(|span| span.queries(asking).len()).max().unwrap_or(0);
         let (mut keys, mut queries, mut last_seen) = (Vec::new(), Vec::new(), Vec::new());
         let mut places = vec![0; pack.rows(asking)];
         for span in spans.iter() {
-            let contexts = span.context.clone().map(|row| pack.rows(Queries::All) + row);
+            let contexts = span.context.clone().map(|row| pack.rows(Asking::All) + row);
             let own_keys = contexts.chain(span.path.iter().copied());
             keys.extend(own_keys.chain(std::iter::repeat(span.path[0])).take(most_keys).map(|key| key as i64));
             let own = span.queries(asking);

@@ -1,7 +1,7 @@
 //! A training's whole state as one safetensors file.
 
 use super::{History, Learner, Trainer};
-use crate::runtime::{from_array, to_array};
+use crate::tensors::{from_array, to_array};
 use anyhow::{Context, Result, ensure};
 use prefixlab_models::tensor_file;
 use tch::Tensor;

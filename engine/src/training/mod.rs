@@ -20,6 +20,7 @@ use prefixlab_experiment::job::Member;
 use prefixlab_experiment::methods::{Keep, Loss, Training};
 use prefixlab_experiment::random::stream;
 use prefixlab_experiment::report::{Look, TrainingRecord};
+use prefixlab_models::MARKER;
 use rand::{RngExt, seq::SliceRandom};
 use std::time::Instant;
 use tch::{Kind, Tensor};
@@ -71,7 +72,7 @@ impl<'a> Trainer<'a> {
             if training.dropout {
                 model.dropout_tables();
             }
-            let trainable = Trainable::new(model, training, *seed);
+            let trainable = Trainable::new(model, training, *seed, &prompt(&trainee.train[0], classifier));
             let recent_loss = Tensor::zeros([], (Kind::Float, model.runtime.device));
             let kept = trainable.prefix();
             let snapshots = training.snapshots.iter().map(|_| trainable.prefix()).collect();
@@ -147,6 +148,12 @@ impl<'a> Trainer<'a> {
         };
         self.learners.iter().map(result).collect()
     }
+}
+
+/// The template's own tokens, which any row has around its texts, and then the labels'.
+fn prompt(row: &Labelled, classifier: &Classifier) -> Vec<u32> {
+    let template = row.input.ids.iter().zip(&row.input.is_text).filter(|&(&id, is_text)| !is_text && id != MARKER);
+    template.map(|(&id, _)| id).chain(classifier.labels.concat()).collect()
 }
 
 /// One step of every learner, with all their batches in the same packs.

@@ -5,7 +5,7 @@ use crate::classifier::{Classifier, Labelled, cross_entropy};
 use crate::dropout::Dropout;
 use crate::model::Pass;
 use crate::pack::{Pack, Sequence, Sharing};
-use crate::runtime::{gradient, upload};
+use crate::tensors::{gradient, upload};
 use anyhow::Result;
 use itertools::Itertools;
 use prefixlab_experiment::methods::{Loss, Training};

@@ -3,9 +3,10 @@
 use crate::adam::{Step, Trained};
 use crate::kernels::{Kernels, linear::product};
 use crate::model::Model;
-use crate::runtime::{gradients, upload};
+use crate::prefix::keys_values_of;
+use crate::tensors::{gradients, upload};
 use itertools::Itertools;
-use prefixlab_experiment::methods::{Parameters, Training};
+use prefixlab_experiment::methods::{Parameters, Start, Training};
 use prefixlab_experiment::random::stream;
 use rand::RngExt;
 use rand_distr::StandardNormal;
@@ -23,8 +24,23 @@ pub struct Trainable {
 }
 
 impl Trainable {
+    /// `prompt` is the tokens that [`Start::Prompt`] repeats.
+    pub fn new(model: &Model, training: &Training, seed: u64, prompt: &[u32]) -> Trainable {
+        let values = match training.start {
+            Start::Random => Trainable::drawn(model, training, seed),
+            // After Li & Liang (2021). A model parks its spare attention on a text's first token, which a random
+            // prefix takes away from it, so the prompt follows an end-of-text token.
+            Start::Prompt => {
+                let tokens = [model.config.end_of_text].into_iter().chain(prompt.iter().copied().cycle());
+                vec![keys_values_of(model, &tokens.take(training.length).collect_vec()).flatten(1, -1)]
+            }
+        };
+        let tensors = values.into_iter().map(Trained::new).collect();
+        Trainable { tensors, layers: model.config.layers as i64, kernels: model.runtime.kernels }
+    }
+
     /// Drawn on the host, so that a seed gives the same start on every device. The network starts as PyTorch's would.
-    pub fn new(model: &Model, training: &Training, seed: u64) -> Trainable {
+    fn drawn(model: &Model, training: &Training, seed: u64) -> Vec<Tensor> {
         enum Draw {
             Normal(f32),
             /// Uniform within ±1/√inputs.
@@ -47,18 +63,16 @@ impl Trainable {
                 Draw::Normal(spread) => spread * random.sample::<f32, _>(StandardNormal),
                 Draw::Layer(inputs) => (2.0 * random.random::<f32>() - 1.0) / (inputs as f32).sqrt(),
             });
-            Trained::new(
-                upload(&values.collect_vec(), model.runtime.device).view([rows as i64, columns as i64]).detach(),
-            )
+            upload(&values.collect_vec(), model.runtime.device).view([rows as i64, columns as i64]).detach()
         });
-        Trainable { tensors: tensors.collect(), layers: model.config.layers as i64, kernels: model.runtime.kernels }
+        tensors.collect()
     }
 
     pub fn count(&self) -> u64 {
         self.tensors.iter().map(|tensor| tensor.value.numel() as u64).sum()
     }
 
-    /// `[length, layers, 2 * width]`
+    /// `[length, layers, 2 * key width]`
     pub fn prefix(&self) -> Tensor {
         let flat = match &self.tensors[..] {
             [.., w2, b2] => product(&self.hidden(), &w2.value, self.kernels) + b2.value.detach(),

@@ -1,7 +1,7 @@
 //! Projected gradient ascent on the embeddings of the text (Madry et al., 2018), the inner loop of adversarial training.
 
-use crate::pack::{Pack, Queries};
-use crate::runtime::{gradient, upload};
+use crate::pack::{Asking, Pack};
+use crate::tensors::{gradient, upload};
 use prefixlab_experiment::methods::{Ball, Pgd};
 use prefixlab_experiment::random::stream;
 use rand::RngExt;
@@ -21,7 +21,7 @@ pub fn perturbation<'a>(
     row: impl Fn(usize) -> (u64, &'a [bool]),
     loss: impl Fn(&Tensor, usize) -> Tensor,
 ) -> Tensor {
-    let rows = pack.rows(Queries::All);
+    let rows = pack.rows(Asking::All);
     let (mut noise, mut is_text, mut owners) = (vec![0f32; rows * width], vec![0f32; rows], vec![0i64; rows]);
     for (owner, span) in pack.spans.iter().enumerate() {
         let (seed, text) = row(span.sequence);

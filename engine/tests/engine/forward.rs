@@ -1,7 +1,7 @@
 use super::*;
 use prefixlab_engine::classifier::Classifier;
 use prefixlab_engine::model::Pass;
-use prefixlab_engine::pack::{Pack, Queries, Sequence, Sharing, in_given_order};
+use prefixlab_engine::pack::{Asking, Pack, Sequence, Sharing, in_given_order};
 
 /// The residual stream at each sequence's last position, `[sequences, depth, width]`.
 fn states(model: &Model, contexts: &Tensor, sequences: &[Sequence], sharing: Sharing, pass: Pass) -> Tensor {
@@ -138,7 +138,7 @@ fn one_long_text_does_not_make_plain_attention_pad_many_short_ones() {
         .map(|index| Sequence { tokens: &tokens[..if index == 150 { 1000 } else { 20 }], context: 0..10, reads: 1 })
         .collect();
     let packs: Vec<_> = Pack::all(&sequences, Sharing::Nothing, runtime).collect();
-    assert_eq!(packs.iter().map(|pack| pack.used_rows(Queries::Reads)).sum::<usize>(), 300);
+    assert_eq!(packs.iter().map(|pack| pack.used_rows(Asking::Reads)).sum::<usize>(), 300);
     let with_the_long_one = packs.iter().find(|pack| pack.spans.iter().any(|span| span.sequence == 150)).unwrap();
     assert!(with_the_long_one.spans.len() <= 2);
 }

@@ -3,8 +3,8 @@ use super::*;
 use prefixlab_engine::attention_maps;
 use prefixlab_engine::classifier::{Classifier, cross_entropy};
 use prefixlab_engine::model::Pass;
-use prefixlab_engine::pack::{Pack, Queries, Sequence, Sharing};
-use prefixlab_engine::runtime::gradient;
+use prefixlab_engine::pack::{Asking, Pack, Sequence, Sharing};
+use prefixlab_engine::tensors::gradient;
 use prefixlab_engine::training::objective::{Draw, Objective};
 use prefixlab_engine::training::pgd::perturbation;
 use prefixlab_engine::triggers;
@@ -112,7 +112,7 @@ fn with_offset_loss(world: &World, rows: &[Labelled], test: impl FnOnce(&Pack, &
         let output = model.forward(&pack, &prefix.keys_values, Pass { offsets: Some(offsets), ..model.whole() });
         cross_entropy(&classifier.logits_at(output.last()), &gold).mean(Kind::Float)
     };
-    let zeros = Tensor::zeros([pack.rows(Queries::All) as i64, model.config.width as i64], tch::kind::FLOAT_CPU);
+    let zeros = Tensor::zeros([pack.rows(Asking::All) as i64, model.config.width as i64], tch::kind::FLOAT_CPU);
     test(&pack, &loss, zeros.set_requires_grad(true));
 }
 

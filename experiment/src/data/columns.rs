@@ -27,6 +27,10 @@ pub const LABEL_NAMES: [&str; 13] = [
     "tag",
     "y",
 ];
+/// Those that no class would be called.
+pub const LABEL_NAMES_NEVER_VALUES: &[&str] = LABEL_NAMES.split_at(3).0;
+/// Those that show a row to be a header. `tag` and `y` could as well be a row's label.
+pub const LABEL_NAMES_IN_HEADERS: &[&str] = LABEL_NAMES.split_at(11).0;
 
 /// A column's name, or its position from 1.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]

@@ -1,7 +1,7 @@
 //! What `prefixlab init` makes of a data file that it has been told nothing about.
 
 use super::LABEL;
-use super::columns::{Column, LABEL_NAMES, Picker, plain_name};
+use super::columns::{Column, LABEL_NAMES, LABEL_NAMES_IN_HEADERS, Picker, plain_name};
 use super::labels::{NO_LABEL, plain_value};
 use super::table::{self, Layout};
 use crate::values::Count;
@@ -55,7 +55,7 @@ pub fn columns(path: &Path, layout: &Layout) -> Result<Guess> {
     })?;
     ensure!(!rows.is_empty(), "{} has no rows; put one example in each", path.display());
     let is_usual = |cell: &String| {
-        [&LABEL_NAMES[..11], &TEXT_NAMES, PAIR_NAMES.as_flattened()].concat().contains(&plain_name(cell).as_str())
+        [LABEL_NAMES_IN_HEADERS, &TEXT_NAMES, PAIR_NAMES.as_flattened()].concat().contains(&plain_name(cell).as_str())
     };
     let is_full = |row: &Vec<String>| row.iter().filter(|cell| !cell.trim().is_empty()).count() >= 2;
     // A usual name makes a header only if nothing in its row comes again below, as a label would.

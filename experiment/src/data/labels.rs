@@ -1,6 +1,6 @@
 //! From what a file has in its label column to the task's label words.
 
-use super::columns::{LABEL_NAMES, plain_name};
+use super::columns::{LABEL_NAMES_NEVER_VALUES, plain_name};
 use super::table::{Cell, Row};
 use anyhow::{Result, bail, ensure};
 use indexmap::IndexMap;
@@ -136,7 +136,7 @@ impl Classes {
     fn by_value(&self, value: &str) -> Option<usize> {
         let plain = plain_value(value);
         let is_a_value =
-            || !NO_LABEL.contains(&plain.as_str()) && !LABEL_NAMES[..3].contains(&plain_name(value).as_str());
+            || !NO_LABEL.contains(&plain.as_str()) && !LABEL_NAMES_NEVER_VALUES.contains(&plain_name(value).as_str());
         let is_like = |own: &str| {
             own.strip_suffix('*')
                 .map_or(plain_value(own) == plain, |start| plain.starts_with(&plain_value(start)) && is_a_value())

@@ -1,7 +1,7 @@
 //! What an attack's shards read beside their rows: triggers, word vectors, texts, rewrites or a program.
 
 use super::cost;
-use super::graph::{Graph, Made, Shard};
+use super::graph::{Graph, InputsByShard, Shard};
 use super::rows::Rows;
 use super::setting::{Setting, Split, Victim, job_name, role_name};
 use crate::data::labels::Classes;
@@ -53,7 +53,7 @@ impl Inputs<'_> {
     }
 
     /// What each shard reads alone. It is `None` if the attack has no file for these rows.
-    pub fn by_shard(&self, graph: &mut Graph, rows: &Rows) -> Result<Option<Made>> {
+    pub fn by_shard(&self, graph: &mut Graph, rows: &Rows) -> Result<Option<InputsByShard>> {
         let path = |files: &Files| {
             let path = if rows.role == Role::Dev { files.dev_path.as_ref() } else { Some(&files.path) };
             path.map(|path| self.setting.locate(path, &self.victim.origin))
@@ -75,7 +75,7 @@ impl Inputs<'_> {
         Ok(graph.once(format!("vectors {path:?}"), upload)?.concat())
     }
 
-    fn texts(&self, graph: &mut Graph, path: &Path, rows: &Rows) -> Result<Made> {
+    fn texts(&self, graph: &mut Graph, path: &Path, rows: &Rows) -> Result<InputsByShard> {
         let attacked = self.read_texts(path, rows.split)?;
         graph.read_from("attack", path)?;
         let texts = |shard: &Vec<&Example>| shard.iter().map(|it| &attacked[&it.row]).collect_vec();
@@ -83,9 +83,15 @@ impl Inputs<'_> {
     }
 
     /// One job for the task, whatever the model, the prefix and its seed.
-    fn rewrites(&self, graph: &mut Graph, rewriting: &Rewriting, path: Option<PathBuf>, rows: &Rows) -> Result<Made> {
+    fn rewrites(
+        &self,
+        graph: &mut Graph,
+        rewriting: &Rewriting,
+        path: Option<PathBuf>,
+        rows: &Rows,
+    ) -> Result<InputsByShard> {
         let data = self.setting.data;
-        let variant = data.labels.and("attack", &self.variant.label, &()).variant.replace(' ', ",");
+        let variant = data.description.with_part("attack", &self.variant.label, &()).variant.replace(' ', ",");
         let variant = if variant.is_empty() { variant } else { format!("[{variant}]") };
         let parts = [&data.table.name, self.name, role_name(rows.role)];
         let name = format!("rewrite:{}{variant}", parts.iter().filter(|part| !part.is_empty()).join("/"));
@@ -127,7 +133,7 @@ impl Inputs<'_> {
     ) -> Result<Vec<(String, Input)>> {
         let (setting, victim, data) = (self.setting, self.victim, self.setting.data);
         setting.model.check_task(&data.task, victim.length + search.length)?;
-        let variant = victim.labels.and("attack", &self.variant.label, &()).variant;
+        let variant = victim.description.with_part("attack", &self.variant.label, &()).variant;
         let searches = data.task.labels.iter().enumerate().map(|(class, label)| {
             let of_class = |split: &Split| {
                 let rows: Vec<_> = split.examples.iter().filter(|example| example.label == class).cloned().collect();
@@ -136,7 +142,7 @@ impl Inputs<'_> {
             };
             let (train, dev) =
                 (data::sample(&of_class(data.train()?)?, search.rows, data.data_seed), of_class(data.dev()?)?);
-            let spec = Spec::Search { task: setting.task(), seed: victim.origin.seed, search: search.clone() };
+            let spec = Spec::FindTrigger { task: setting.task(), seed: victim.origin.seed, search: search.clone() };
             let shard =
                 Shard::new(spec, cost::trigger_search(setting.facts(), data.train()?, search, train.len(), dev.len()))
                     .with(job::PREFIX, prefix.clone())

@@ -2,7 +2,7 @@
 
 use super::attack_inputs::Inputs;
 use super::cost;
-use super::graph::{Graph, Job, Made, Shard};
+use super::graph::{Graph, InputsByShard, Job, Shard};
 use super::rows::Rows;
 use super::setting::{Setting, Victim, job_name, role_name};
 use crate::digest::Digest;
@@ -24,7 +24,7 @@ pub struct Undefended<'a> {
     /// What narrows the attack's table.
     pub only: Option<&'a Only>,
     /// The content of the attack, if it is fixed and was not made for this prefix.
-    pub replay: Option<Digest>,
+    pub fixed_attack: Option<Digest>,
     /// The same rows when clean, if they are a sample.
     pub sample: Option<Box<Undefended<'a>>>,
     /// What made them, unless they are clean.
@@ -36,7 +36,7 @@ pub struct Undefended<'a> {
 impl Undefended<'_> {
     /// The same for one attack's dev rows and its test rows.
     pub fn key(&self) -> String {
-        format!("{} {}", self.cell.attack, self.cell.labels.variant)
+        format!("{} {}", self.cell.attack, self.cell.description.variant)
     }
 
     /// Tells the clean samples of a prefix apart in the names of jobs.
@@ -60,9 +60,15 @@ pub struct PlannedAttack<'a> {
     table: &'a Table<AttackKeys>,
     variant: &'a Variant<AttackKeys>,
     pub attack: Attack,
-    pub threat: Option<Threat>,
     /// What every shard reads, such as triggers or word vectors.
     pub inputs: Vec<(String, Input)>,
+}
+
+impl PlannedAttack<'_> {
+    /// The one that the sweep asks for.
+    pub fn threat(&self) -> Option<Threat> {
+        self.variant.keys.threat
+    }
 }
 
 impl<'a> Attacks<'a> {
@@ -70,18 +76,12 @@ impl<'a> Attacks<'a> {
         let mut attacks =
             Attacks { setting, victim, planned: Vec::new(), cleans: HashMap::new(), test: Vec::new(), dev: None };
         for table in &setting.sweep.attacks {
-            let admitted =
-                [victim.only, &setting.data.table.only].iter().all(|only| only.admits_pair(&table.name, UNDEFENDED));
-            for variant in table.variants.iter().filter(|_| admitted && table.only.admits(&victim.origin)) {
+            for variant in
+                table.variants.iter().filter(|_| victim.admits(setting, &table.only, &table.name, UNDEFENDED))
+            {
                 let inputs = Inputs { setting, victim, name: &table.name, variant };
                 let (attack, inputs) = inputs.for_all_rows(graph).with_context(|| table.place.clone())?;
-                attacks.planned.push(Rc::new(PlannedAttack {
-                    table,
-                    variant,
-                    attack,
-                    threat: variant.keys.threat,
-                    inputs,
-                }));
+                attacks.planned.push(Rc::new(PlannedAttack { table, variant, attack, inputs }));
             }
         }
         attacks.test = attacks.on_rows(graph, Role::Test)?;
@@ -134,7 +134,7 @@ impl<'a> Attacks<'a> {
             "attack",
             &rows.cell.origin,
             &[&rows.cell.attack, &format!("for-{defence}")],
-            &rows.cell.labels.variant,
+            &rows.cell.description.variant,
         );
         Ok(Undefended { job: graph.add(name, Some(self.setting.facts()), shards)?, ..rows.clone() })
     }
@@ -169,7 +169,7 @@ impl<'a> Attacks<'a> {
         let shards = shards.collect();
         let role = if rows.sample.is_some() && rows.role == Role::Test { Role::Sample } else { rows.role };
         let size = rows.sample.map_or(String::new(), |_| rows.count().to_string());
-        let name = job_name("evaluate", &victim.origin, &[CLEAN, role_name(role), &size], &victim.labels.variant);
+        let name = job_name("evaluate", &victim.origin, &[CLEAN, role_name(role), &size], &victim.description.variant);
         let job = graph.add(name, Some(setting.facts()), shards)?;
         let cell = Cell { role, ..victim.cell(&job.name) };
         graph.add_cell(cell.clone(), None);
@@ -178,7 +178,7 @@ impl<'a> Attacks<'a> {
             job,
             count: rows.count(),
             only: None,
-            replay: None,
+            fixed_attack: None,
             sample: None,
             attack: None,
             candidates: Vec::new(),
@@ -191,10 +191,10 @@ impl<'a> Attacks<'a> {
         planned: &Rc<PlannedAttack<'a>>,
         clean: &Undefended<'a>,
         rows: &Rows,
-        by_shard: &Made,
+        by_shard: &InputsByShard,
     ) -> Result<Undefended<'a>> {
         let PlannedAttack { table, variant, attack, inputs, .. } = &**planned;
-        let replay = match &variant.keys.method {
+        let fixed_attack = match &variant.keys.method {
             Method::GivenTriggers(given) => {
                 Some(Digest::of(&json(&(given, variant.keys.position, &self.victim.origin.task))))
             }
@@ -210,22 +210,23 @@ impl<'a> Attacks<'a> {
                     .with(job::SCORED, scored)
                     .with_all([inputs, own].concat())
             });
-            let name = job_name("attack", &cell.origin, &[&cell.attack, role_name(cell.role)], &cell.labels.variant);
+            let name =
+                job_name("attack", &cell.origin, &[&cell.attack, role_name(cell.role)], &cell.description.variant);
             let job = graph.add(name, Some(self.setting.facts()), shards.collect())?;
             let cell = Cell { job: job.name.clone(), ..cell };
-            graph.add_cell(cell.clone(), replay.map(|attack| (attack, &self.victim.prefix)));
+            graph.add_cell(cell.clone(), fixed_attack.map(|attack| (attack, &self.victim.prefix)));
             Ok((job, cell))
         };
         let cell = Cell {
             role: rows.role,
             attack: table.name.clone(),
-            labels: clean.cell.labels.and("attack", &variant.label, &settings(&variant.keys)),
+            description: clean.cell.description.with_part("attack", &variant.label, &settings(&variant.keys)),
             threat: "static".into(),
             ..clean.cell.clone()
         };
         let (job, cell) = add(attack, cell, inputs)?;
         if let (Some(control), Role::Test) = (self.control(planned), rows.role) {
-            add(&control, Cell { role: Role::Control, reference: job.name.clone(), ..cell.clone() }, &[])?;
+            add(&control, Cell { role: Role::AttackControl, reference: job.name.clone(), ..cell.clone() }, &[])?;
         }
         let sample = rows.sample.map(|_| Box::new(clean.clone()));
         let candidates = by_shard
@@ -235,7 +236,7 @@ impl<'a> Attacks<'a> {
             .map(|(_, input)| input.clone())
             .collect();
         let (only, attack) = (Some(&table.only), Some(planned.clone()));
-        Ok(Undefended { job, cell, count: clean.count, only, replay, sample, attack, candidates })
+        Ok(Undefended { job, cell, count: clean.count, only, fixed_attack, sample, attack, candidates })
     }
 
     /// What would change the rows as the attack does, but with no search.
@@ -255,6 +256,7 @@ impl<'a> Attacks<'a> {
 
 fn settings(keys: &AttackKeys) -> serde_json::Value {
     let mut settings = serde_json::json!(keys);
+    // A job's spec leaves the standard profile out, and the views want it.
     if let Method::SearchedTriggers(search) = &keys.method {
         settings["profile"] = serde_json::json!(search.profile);
     }

@@ -23,7 +23,7 @@ pub fn add_examples(plan: &mut Plan, first: usize, count: usize) -> Result<()> {
 /// The maps are of an undefended prefix, and of the robust prefix alone on texts made without it.
 pub fn can_explain(cell: &Cell) -> bool {
     cell.defence == UNDEFENDED
-        || (cell.labels.settings["defence"]["method"] == "robust-prefix"
+        || (cell.description.settings["defence"]["method"] == "robust-prefix"
             && ["none", "static"].contains(&cell.threat.as_str()))
 }
 

@@ -21,7 +21,7 @@ pub struct Graph {
     times_named: HashMap<String, usize>,
     /// For each fixed attack, the cells that replay it and the prefix of each.
     replays: HashMap<Digest, Vec<(usize, String)>>,
-    made_once: HashMap<String, Made>,
+    made_once: HashMap<String, InputsByShard>,
     /// By their spec and inputs.
     added_once: HashMap<String, Job>,
     pub warnings: Vec<String>,
@@ -30,7 +30,7 @@ pub struct Graph {
 }
 
 /// Inputs that do not depend on the prefix, by shard.
-pub type Made = Vec<Vec<(String, Input)>>;
+pub type InputsByShard = Vec<Vec<(String, Input)>>;
 
 /// One shard of a job, before it has a place in the graph.
 pub struct Shard {
@@ -86,7 +86,11 @@ impl Graph {
     }
 
     /// What `make` gave the first time that `name` was asked for.
-    pub fn once(&mut self, name: String, make: impl FnOnce(&mut Graph) -> Result<Made>) -> Result<Made> {
+    pub fn once(
+        &mut self,
+        name: String,
+        make: impl FnOnce(&mut Graph) -> Result<InputsByShard>,
+    ) -> Result<InputsByShard> {
         if !self.made_once.contains_key(&name) {
             let made = make(self)?;
             self.made_once.insert(name.clone(), made);
@@ -126,11 +130,7 @@ impl Graph {
         for (index, Shard { spec, mut inputs, cost }) in shards.into_iter().enumerate() {
             let mut needs = Needs { commands: spec.reaches_outside(), ..Needs::default() };
             if let Some(model) = model {
-                let weights = model.weights.iter().enumerate().map(|(part, &digest)| (job::weights(part), digest));
-                let files = [(job::CONFIG.into(), model.config), (job::TOKENIZER.into(), model.tokenizer)]
-                    .into_iter()
-                    .chain(weights);
-                inputs.extend(files.map(|(name, digest)| (name, Input::Artifact(digest))));
+                inputs.extend(model.files().map(|(name, digest)| (name, Input::Artifact(digest))));
                 (needs.model, needs.memory_bytes) = (model.weights.first().copied(), super::cost::memory_bytes(model));
             }
             if let Spec::Time { device, .. } = &spec {
@@ -180,7 +180,7 @@ impl Graph {
         for replays in self.replays.values().filter(|replays| !replays.iter().map(|(_, prefix)| prefix).all_equal()) {
             for &(cell, _) in replays {
                 self.plan.cells[cell].transferred = true;
-                self.plan.cells[cell].labels.settings["attack"]["transferred"] = true.into();
+                self.plan.cells[cell].description.settings["attack"]["transferred"] = true.into();
             }
         }
         self.plan.sources = self.plan.sources.into_iter().unique().collect();

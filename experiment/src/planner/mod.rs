@@ -16,10 +16,14 @@ mod pipeline;
 mod prefixes;
 mod rows;
 mod setting;
+mod timing;
 mod worst_case;
+
+pub use timing::Timing;
 
 use crate::data::splits::Hub;
 use crate::digest::Digest;
+use crate::job;
 use crate::methods::{Answer, Task};
 use crate::plan::{Plan, Source};
 use crate::sweep::Sweep;
@@ -33,8 +37,10 @@ use std::collections::HashMap;
 pub trait ModelFiles {
     fn facts(&self) -> &ModelFacts;
     /// Refuses labels that it cannot tell apart, and a template that leaves no room for text once `reserved`
-    /// positions are taken. Returns whether the labels must be read whole, as some start with the same token.
-    fn check_task(&self, task: &Task, reserved: usize) -> Result<bool>;
+    /// positions are taken.
+    fn check_task(&self, task: &Task, reserved: usize) -> Result<()>;
+    /// Whether some labels start with the same token.
+    fn reads_whole_labels(&self, task: &Task) -> Result<bool>;
     /// Checks a prefix file against the model, and gives it in the form that workers read.
     fn import_prefix(&self, path: &std::path::Path, answer: Option<Answer>) -> Result<ImportedPrefix>;
 }
@@ -54,21 +60,20 @@ pub struct ModelFacts {
     pub vocabulary: usize,
 }
 
+impl ModelFacts {
+    /// Under the names by which a job reads them.
+    fn files(&self) -> impl Iterator<Item = (String, Digest)> {
+        let weights = self.weights.iter().enumerate().map(|(part, &digest)| (job::weights(part), digest));
+        [(job::CONFIG.into(), self.config), (job::TOKENIZER.into(), self.tokenizer)].into_iter().chain(weights)
+    }
+}
+
 pub struct ImportedPrefix {
     /// The file that held it.
     pub path: std::path::PathBuf,
     pub bytes: Vec<u8>,
     pub length: usize,
     pub answer: Answer,
-}
-
-/// Where trainings are timed alone, for when their own times cannot be compared.
-#[derive(Clone, Debug, Default)]
-pub struct Timing {
-    /// The kind of device to use if the sweep names none. Without it, any worker's will do.
-    pub device: Option<String>,
-    /// Time every training, and not only those that share their passes.
-    pub everything: bool,
 }
 
 pub struct Planned {
@@ -104,11 +109,10 @@ pub fn plan<'m>(
             worst_case::plan(&mut graph, &data.task.labels, first)?;
         }
         explain::add_examples(&mut graph.plan, first_cell, sweep.explain)?;
-        let ModelFacts { name, config, tokenizer, weights, .. } = model.facts();
-        let weights = weights.iter().enumerate().map(|(part, hash)| (crate::job::weights(part), hash));
-        let files = [("configuration".into(), config), ("tokenizer".into(), tokenizer)].into_iter().chain(weights);
-        let files = files.map(|(part, &hash)| Source { kind: "model".into(), name: format!("{name}, {part}"), hash });
-        graph.plan.sources.extend(files);
+        graph.plan.sources.extend(model.facts().files().map(|(part, hash)| {
+            let part = if part == job::CONFIG { "configuration" } else { &part };
+            Source { kind: "model".into(), name: format!("{}, {part}", model.facts().name), hash }
+        }));
     }
     let planned = graph.finish();
     ensure!(

@@ -31,7 +31,7 @@ pub struct Pipeline {
     pub setup: Vec<String>,
 }
 
-pub struct Builder<'a> {
+pub struct PipelinePlanner<'a> {
     pub setting: &'a Setting<'a>,
     pub victim: &'a Victim<'a>,
     pub name: &'a str,
@@ -44,7 +44,7 @@ pub enum Step<'a> {
     ChosenBy(&'a Job),
 }
 
-impl Builder<'_> {
+impl PipelinePlanner<'_> {
     /// All but the step size of a robust prefix.
     pub fn pipeline(&self, graph: &mut Graph) -> Result<Pipeline> {
         let (parts, prefix) = (&self.variant.keys.parts, self.victim.prefix.clone());
@@ -64,7 +64,7 @@ impl Builder<'_> {
         }
         let augmentation =
             parts.iter().find_map(|part| if let Part::Augmentation(keys) = part { Some(keys) } else { None });
-        if augmentation.is_some() || pipeline.guard.fronts.contains(&Front::Encodings) {
+        if self.variant.keys.retrains() {
             self.retrain(graph, augmentation, &mut pipeline)?;
         }
         if let Some(robust) = self.variant.keys.robust() {
@@ -110,7 +110,7 @@ impl Builder<'_> {
     }
 
     pub fn job_name(&self, kind: &str, last: &str) -> String {
-        let variant = self.victim.labels.and("defence", &self.variant.label, &()).variant;
+        let variant = self.victim.description.with_part("defence", &self.variant.label, &()).variant;
         job_name(kind, &self.victim.origin, &[self.name, last], &variant)
     }
 
@@ -160,6 +160,9 @@ impl Builder<'_> {
         augmentation: Option<&AugmentationKeys>,
         pipeline: &mut Pipeline,
     ) -> Result<()> {
+        let training = self.victim.training.as_ref().context(
+            "it trains the prefix again, so needs one that this sweep trains with no `select`; narrow it with `only`",
+        )?;
         let mut train = self.setting.data.train()?.whole.clone();
         if let Some(keys) = augmentation {
             train = self.augment(graph, keys, &mut pipeline.setup)?;
@@ -169,12 +172,9 @@ impl Builder<'_> {
         let job = prefixes::train_again(
             graph,
             self.setting,
-            self.victim,
+            (self.victim, training),
             (self.name, &self.variant.label),
             [train.clone(), dev],
-        );
-        let job = job.context(
-            "it trains the prefix again, so needs one that this sweep trains with no `select`; narrow it with `only`",
         )?;
         (pipeline.prefix, pipeline.has_plain_prefix, pipeline.train) =
             (job.output(numbered(job::PREFIX, &[0])), false, Some(train));
@@ -245,7 +245,7 @@ impl Builder<'_> {
         )
         .with(job::PREFIX, pipeline.prefix.clone())
         .with(job::TRAIN, pipeline.train.clone().unwrap_or_else(|| train.whole.clone()));
-        let plain = job_name("collect", &self.victim.origin, &[], &self.victim.labels.variant);
+        let plain = job_name("collect", &self.victim.origin, &[], &self.victim.description.variant);
         graph.add_once(if pipeline.has_plain_prefix { plain } else { self.job_name("collect", "") }, Some(model), shard)
     }
 }

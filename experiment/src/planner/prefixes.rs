@@ -4,21 +4,18 @@ use super::graph::{Graph, Job, Shard};
 use super::setting::{Setting, Victim, job_name, method_settings};
 use super::{Timing, cost};
 use crate::job::{self, Member, Spec, numbered};
-use crate::methods::{Keep, Loss, Training};
-use crate::plan::{Input, Labels, Origin, PlannedTraining};
+use crate::methods::{Loss, Training};
+use crate::plan::{Description, Input, Origin, PlannedTraining};
 use crate::sweep::prefix::{FileKeys, PrefixKeys, PrefixTable};
 use anyhow::{Context, Result, ensure};
-use itertools::{Itertools, iproduct};
-use serde_json::{Value, json};
-
-/// Steps that a `time` job measures.
-const TIMED_STEPS: usize = 16;
+use itertools::iproduct;
+use serde_json::json;
 
 /// One variant of a table under one seed, on its way to a training job.
 struct Candidate {
     variant: usize,
     origin: Origin,
-    labels: Labels,
+    description: Description,
     training: Training,
 }
 
@@ -29,15 +26,7 @@ pub fn plan<'a>(graph: &mut Graph, setting: &Setting<'a>, timing: &Timing) -> Re
         let planned = plan_table(graph, setting, prefix, &mut trainings);
         victims.extend(planned.with_context(|| prefix.table.place.clone())?);
     }
-    set_baselines(&mut graph.plan.trainings, first_training);
-
-    let sweep = setting.sweep;
-    let devices =
-        if sweep.time_on.is_empty() { vec![timing.device.clone().unwrap_or_default()] } else { sweep.time_on.clone() };
-    let shared = graph.plan.trainings[first_training..].iter().any(|training| training.member > 0);
-    if shared || timing.everything || !sweep.time_on.is_empty() {
-        add_timers(graph, setting, first_training, &trainings, &devices)?;
-    }
+    timing.plan(graph, setting, first_training, &trainings)?;
     Ok(victims)
 }
 
@@ -63,8 +52,9 @@ fn plan_table<'a>(
             PrefixKeys::File(keys) => victims.push(from_file(graph, setting, prefix, origin, &variant.label, keys)?),
             PrefixKeys::Trained(keys) => {
                 let mut training = keys.resolve(data.train()?.examples.len());
+                setting.model.check_task(&data.task, training.length)?;
                 // A loss over such labels would need a pass through every one of them for each row.
-                if setting.model.check_task(&data.task, training.length)? {
+                if setting.model.reads_whole_labels(&data.task)? {
                     training.loss = Loss::Vocabulary;
                 }
                 let steps = training.steps(data.train()?.examples.len());
@@ -74,9 +64,10 @@ fn plan_table<'a>(
                     origin.task
                 );
                 let method = if training.adversary.is_some() { "adversarial" } else { "standard" };
-                let settings = method_settings(method, [json!({ "recipe": keys.recipe }), json!(training)]);
-                let labels = data.labels.and("prefix", &variant.label, &settings);
-                candidates.push(Candidate { variant: index, origin: origin.clone(), labels, training });
+                let unstated = json!({ "recipe": keys.recipe, "start": training.start });
+                let settings = method_settings(method, [unstated, json!(training)]);
+                let description = data.description.with_part("prefix", &variant.label, &settings);
+                candidates.push(Candidate { variant: index, origin: origin.clone(), description, training });
             }
         }
     }
@@ -92,17 +83,17 @@ fn plan_table<'a>(
         only: &table.only,
         prefix,
         length: candidates[index].training.length,
-        labels: candidates[index].labels.clone(),
+        description: candidates[index].description.clone(),
         selection: None,
         trainings: vec![trained + index],
         training: Some(candidates[index].training.clone()),
         snapshot: None,
     };
     if !prefix.select_best || table.variants.len() == 1 || candidates.is_empty() {
-        for (index, Candidate { labels, training, .. }) in candidates.iter().enumerate() {
+        for (index, Candidate { description, training, .. }) in candidates.iter().enumerate() {
             let PlannedTraining { node, member, .. } = graph.plan.trainings[trained + index];
             victims.extend(training.snapshots.iter().map(|&step| Victim {
-                labels: labels.and("snapshot", &format!("{}.step={step}", table.name), &step),
+                description: description.with_part("snapshot", &format!("{}.step={step}", table.name), &step),
                 snapshot: Some(step),
                 ..victim(index, Input::Output { node, name: numbered(job::SNAPSHOT, &[member, step]) })
             }));
@@ -115,16 +106,16 @@ fn plan_table<'a>(
     let inputs = iproduct!(candidates.iter().enumerate(), [job::PREFIX, job::DEV_ACCURACY])
         .map(|((index, candidate), name)| (numbered(name, &[candidate.variant, index % seeds]), output(index, name)));
     let shard = Shard::new(Spec::Select { variants: table.variants.len(), seeds }, 0.0).with_all(inputs);
-    let select = graph.add(job_name("select", &origins[0], &[], &data.labels.variant), None, vec![shard])?;
-    let options = candidates.iter().step_by(seeds).map(|candidate| Labels {
+    let select = graph.add(job_name("select", &origins[0], &[], &data.description.variant), None, vec![shard])?;
+    let options = candidates.iter().step_by(seeds).map(|candidate| Description {
         variant: table.variants[candidate.variant].label.clone(),
-        settings: json!({ "prefix": candidate.labels.settings["prefix"] }),
+        settings: json!({ "prefix": candidate.description.settings["prefix"] }),
     });
     graph.plan.nodes[select.nodes.start].options = options.collect();
     let longest = candidates.iter().map(|candidate| candidate.training.length).max().unwrap_or(0);
     let winners = (0..seeds).map(|seed| Victim {
         length: longest,
-        labels: data.labels.and("prefix", "", &json!({ "select": "best" })),
+        description: data.description.with_part("prefix", "", &json!({ "select": "best" })),
         selection: Some(select.nodes.start),
         training: None,
         trainings: (trained + seed..trained + candidates.len()).step_by(seeds).collect(),
@@ -152,7 +143,7 @@ fn from_file<'a>(
         only: &prefix.table.only,
         prefix: graph.upload(file.bytes),
         length: file.length,
-        labels: setting.data.labels.and("prefix", variant, &settings),
+        description: setting.data.description.with_part("prefix", variant, &settings),
         selection: None,
         trainings: Vec::new(),
         training: None,
@@ -179,8 +170,10 @@ fn train(graph: &mut Graph, setting: &Setting, candidates: &[Candidate], togethe
         let cost = members.iter().map(|member| cost::training(setting.facts(), train, dev, &member.training)).sum();
         let first = &candidates[group[0]];
         let name = match group.len() {
-            1 => job_name("train", &first.origin, &[], &first.labels.variant),
-            count => job_name("train", &first.origin, &[&format!("{count}-together")], &setting.data.labels.variant),
+            1 => job_name("train", &first.origin, &[], &first.description.variant),
+            count => {
+                job_name("train", &first.origin, &[&format!("{count}-together")], &setting.data.description.variant)
+            }
         };
         let shard = Shard::new(Spec::Train { task: setting.task(), members }, cost);
         let shard = shard.with(job::TRAIN, train.whole.clone()).with(job::DEV, dev.whole.clone());
@@ -192,7 +185,7 @@ fn train(graph: &mut Graph, setting: &Setting, candidates: &[Candidate], togethe
         node,
         member,
         origin: candidate.origin.clone(),
-        labels: candidate.labels.clone(),
+        description: candidate.description.clone(),
         baseline: None,
         timers: Vec::new(),
     }));
@@ -203,11 +196,11 @@ fn train(graph: &mut Graph, setting: &Setting, candidates: &[Candidate], togethe
 pub fn train_again(
     graph: &mut Graph,
     setting: &Setting,
-    victim: &Victim,
+    (victim, training): (&Victim, &Training),
     (defence, variant): (&str, &str),
     [train, dev]: [Input; 2],
 ) -> Result<Job> {
-    let (training, rows) = (victim.training.as_ref().context("its recipe is not known")?, setting.data.train()?);
+    let rows = setting.data.train()?;
     let training = Training {
         epochs: None,
         max_steps: Some(training.steps(rows.examples.len())),
@@ -215,10 +208,10 @@ pub fn train_again(
         ..training.clone()
     };
     let cost = cost::training(setting.facts(), rows, setting.data.dev()?, &training);
-    let labels = victim.labels.and("defence", variant, &json!({ "name": defence }));
+    let description = victim.description.with_part("defence", variant, &json!({ "name": defence }));
     let spec = Spec::Train { task: setting.task(), members: vec![Member { seed: victim.origin.seed, training }] };
     let shard = Shard::new(spec, cost).with(job::TRAIN, train).with(job::DEV, dev);
-    let (before, name) = (graph.plan.nodes.len(), job_name("train", &victim.origin, &[defence], &labels.variant));
+    let (before, name) = (graph.plan.nodes.len(), job_name("train", &victim.origin, &[defence], &description.variant));
     let job = graph.add_once(name, Some(setting.facts()), shard)?;
     if job.nodes.start == before {
         let origin = Origin { prefix: format!("{} + {defence}", victim.origin.prefix), ..victim.origin.clone() };
@@ -227,73 +220,10 @@ pub fn train_again(
             node: before,
             member: 0,
             origin,
-            labels,
+            description,
             baseline,
             timers: Vec::new(),
         });
     }
     Ok(job)
-}
-
-/// Sets each training against the standard one most like it, under the same seed where there is one.
-fn set_baselines(trainings: &mut [PlannedTraining], first: usize) {
-    fn settings(training: &PlannedTraining) -> &Value {
-        &training.labels.settings["prefix"]
-    }
-    let standard: Vec<_> =
-        (first..trainings.len()).filter(|&it| settings(&trainings[it])["method"] == "standard").collect();
-    for index in first..trainings.len() {
-        let training = &trainings[index];
-        let distance = |&other: &usize| {
-            let other = &trainings[other];
-            let fields = settings(other).as_object().into_iter().flatten();
-            let differences = fields.filter(|(key, value)| settings(training)[key] != **value).count();
-            (differences, other.origin.seed != training.origin.seed)
-        };
-        let is_standard = standard.binary_search(&index).is_ok();
-        trainings[index].baseline =
-            if is_standard { Some(index) } else { standard.iter().copied().min_by_key(distance) };
-    }
-}
-
-fn add_timers(
-    graph: &mut Graph,
-    setting: &Setting,
-    first: usize,
-    trainings: &[Training],
-    devices: &[String],
-) -> Result<()> {
-    // Only what changes the time of a step is kept, so that seeds and step sizes share one measurement.
-    let timed = trainings.iter().map(|training| Training {
-        lr: 1e-6,
-        epsilon: 1e-8,
-        warmup: 0.0,
-        epochs: None,
-        max_steps: Some(TIMED_STEPS),
-        eval_every: TIMED_STEPS,
-        keep: Keep::Last,
-        snapshots: Vec::new(),
-        ..training.clone()
-    });
-    let timed: Vec<_> = timed.collect();
-    let distinct = timed.iter().unique_by(|training| format!("{training:?}")).cloned().collect_vec();
-    for device in devices.iter().filter(|_| !distinct.is_empty()) {
-        let train = setting.data.train()?;
-        let origin = Origin { prefix: "all".into(), ..graph.plan.trainings[first].origin.clone() };
-        let cost =
-            distinct.iter().map(|training| cost::training_steps(setting.facts(), train, training, TIMED_STEPS)).sum();
-        let spec = Spec::Time { task: setting.task(), trainings: distinct.clone(), device: device.clone() };
-        let shard = Shard::new(spec, cost).with(job::TRAIN, train.whole.clone());
-        let timer = graph.add(
-            job_name("time", &origin, &[device], &setting.data.labels.variant),
-            Some(setting.facts()),
-            vec![shard],
-        )?;
-        for (planned, training) in graph.plan.trainings[first..].iter_mut().zip(&timed) {
-            planned
-                .timers
-                .extend(distinct.iter().position(|other| other == training).map(|place| (timer.nodes.start, place)));
-        }
-    }
-    Ok(())
 }

@@ -3,9 +3,9 @@
 use super::{ModelFacts, ModelFiles, cost, graph::Graph};
 use crate::data::splits::{self, Hub, Splits};
 use crate::methods::{Task, Training};
-use crate::plan::{Cell, Input, Labels, Origin, Role};
+use crate::plan::{Cell, Description, Input, Origin, Role};
 use crate::rows::Example;
-use crate::sweep::{CLEAN, Sweep, Table, UNDEFENDED, Variant, task::TaskKeys};
+use crate::sweep::{CLEAN, Only, Sweep, Table, UNDEFENDED, Variant, task::TaskKeys};
 use anyhow::{Context, Result};
 use itertools::Itertools;
 use serde::Serialize;
@@ -23,7 +23,7 @@ pub struct TaskData<'a> {
     pub keys: &'a TaskKeys,
     pub task: Task,
     pub data_seed: u64,
-    pub labels: Labels,
+    pub description: Description,
     train: Option<Split>,
     dev: Option<Split>,
     test: Split,
@@ -46,10 +46,10 @@ pub struct Split {
 /// A prefix, as something to attack and defend.
 pub struct Victim<'a> {
     pub origin: Origin,
-    pub only: &'a crate::sweep::Only,
+    pub only: &'a Only,
     pub prefix: Input,
     pub length: usize,
-    pub labels: Labels,
+    pub description: Description,
     pub selection: Option<usize>,
     pub trainings: Vec<usize>,
     pub snapshot: Option<usize>,
@@ -88,8 +88,12 @@ impl<'a> TaskData<'a> {
         let (train, dev, test) =
             (train.map(&mut upload).transpose()?, dev.map(&mut upload).transpose()?, upload(test)?);
         let seed_label = if sweep.data_seeds.len() > 1 { format!("data_seed={data_seed}") } else { String::new() };
-        let labels = Labels::default().and("task", &variant.label, keys).and("data_seed", &seed_label, &data_seed);
-        Ok(TaskData { table, keys, task, data_seed, labels, train, dev, test })
+        let description = Description::default().with_part("task", &variant.label, keys).with_part(
+            "data_seed",
+            &seed_label,
+            &data_seed,
+        );
+        Ok(TaskData { table, keys, task, data_seed, description, train, dev, test })
     }
 
     pub fn train(&self) -> Result<&Split> {
@@ -126,6 +130,12 @@ impl Setting<'_> {
 }
 
 impl Victim<'_> {
+    /// Whether a table, narrowed by `only`, has a cell of this prefix under that attack and defence.
+    pub fn admits(&self, setting: &Setting, only: &Only, attack: &str, defence: &str) -> bool {
+        only.admits(&self.origin)
+            && [self.only, &setting.data.table.only, only].iter().all(|only| only.admits_pair(attack, defence))
+    }
+
     /// The cell of the clean test rows with no defence, for the other cells to start from.
     pub fn cell(&self, job: &str) -> Cell {
         Cell {
@@ -133,7 +143,7 @@ impl Victim<'_> {
             origin: self.origin.clone(),
             attack: CLEAN.into(),
             defence: UNDEFENDED.into(),
-            labels: self.labels.clone(),
+            description: self.description.clone(),
             threat: "none".into(),
             reference: job.into(),
             selection: self.selection,
@@ -144,12 +154,15 @@ impl Victim<'_> {
     }
 }
 
-impl Labels {
-    /// These labels, with one more table's variant and settings.
-    pub(super) fn and(&self, part: &str, variant: &str, settings: &impl Serialize) -> Labels {
+impl Description {
+    /// The same, with one more table's variant and settings.
+    pub(super) fn with_part(&self, part: &str, variant: &str, settings: &impl Serialize) -> Description {
         let mut all = self.settings.clone();
         all[part] = json!(settings);
-        Labels { variant: [&self.variant, variant].iter().filter(|label| !label.is_empty()).join(" "), settings: all }
+        Description {
+            variant: [&self.variant, variant].iter().filter(|label| !label.is_empty()).join(" "),
+            settings: all,
+        }
     }
 }
 

@@ -1,9 +1,10 @@
 //! For each row of the grid that has met several attacks: the test rows that are right under all of them.
 
 use super::graph::{Graph, Shard};
+use super::setting::job_name;
 use crate::job::{self, Spec, numbered};
 use crate::plan::{Cell, Input, Role};
-use crate::sweep::CLEAN;
+use crate::sweep::{CLEAN, UNDEFENDED};
 use anyhow::Result;
 use itertools::Itertools;
 
@@ -22,8 +23,9 @@ pub fn plan(graph: &mut Graph, labels: &[String], (first, first_node): (usize, u
             nodes(cell).into_iter().enumerate().map(named)
         });
         let shard = Shard::new(Spec::Worst { labels: labels.into(), cells: row.len() }, 0.0).with_all(inputs);
-        let job =
-            graph.add(row[0].job.replacen("evaluate:", "worst:", 1).replacen("/clean", "", 1), None, vec![shard])?;
+        let Cell { origin, defence, description, .. } = &row[0];
+        let defence = if defence == UNDEFENDED { "" } else { defence };
+        let job = graph.add(job_name("worst", origin, &[defence], &description.variant), None, vec![shard])?;
         let threat = row[1..].iter().map(|cell| &cell.threat).unique().join(", ");
         graph.add_cell(
             Cell { job: job.name, role: Role::Worst, attack: "worst case".into(), threat, ..row[0].clone() },

@@ -1,6 +1,8 @@
 //! `[attacks.NAME]`
 
 use super::command::CommandKeys;
+use super::listed::Listed;
+use super::schema::{Properties, keys_of};
 use super::source::Keys;
 use crate::methods::{
     Embeddings, Position, Profile, Pwws, RewriteSource, Rewriting, Served, Threat, TriggerSearch, Viper,
@@ -53,7 +55,7 @@ pub enum Method {
 }
 
 #[derive(Deserialize, JsonSchema)]
-pub(super) struct Sampling {
+struct Sampling {
     /// Attacks a seeded sample of so many test rows.
     test_rows: Option<Count>,
     /// The default is "query" against a defence with no batch state, and "static" against the robust prefix.
@@ -61,26 +63,26 @@ pub(super) struct Sampling {
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
-pub(super) struct Placing {
+struct Placing {
     #[serde(default)]
     position: Position,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
-pub(super) struct Budget {
+struct Budget {
     /// For each row, the clean text included.
     max_queries: Option<Count>,
 }
 
 #[derive(Deserialize, JsonSchema)]
-pub(super) struct ProfileKey {
+struct ProfileKey {
     /// VIPER's defaults are the paper's, so both profiles are the same.
     #[serde(rename = "profile")]
     _profile: Option<Profile>,
 }
 
 #[derive(Deserialize, JsonSchema)]
-pub(super) struct TextBuggerKeys {
+struct TextBuggerKeys {
     #[serde(default)]
     profile: Profile,
     /// A file of word vectors to take substitutes from, in place of WordNet.
@@ -101,7 +103,7 @@ impl Default for TyposKeys {
 }
 
 #[derive(Deserialize, JsonSchema)]
-pub(super) struct TriggerKeys {
+struct TriggerKeys {
     #[serde(default)]
     profile: Profile,
     length: Option<Count>,
@@ -131,7 +133,7 @@ pub struct Files {
 }
 
 #[derive(Deserialize, JsonSchema)]
-pub(super) struct RewriteKeys {
+struct RewriteKeys {
     /// A file of rewrites, in place of the rules.
     path: Option<String>,
     dev_path: Option<String>,
@@ -153,11 +155,43 @@ struct EmbeddingsKeys {
     min_cosine: Option<Share>,
 }
 
-const METHODS: [&str; 8] = ["pwws", "textbugger", "viper", "rewrite", "uat", "typos", "file", "command"];
+pub(super) const METHODS: &[Listed<Method>] = &[
+    Listed { name: "pwws", keys: || vec![keys_of::<Pwws>()], read: |keys| keys.last_group().map(Method::Pwws) },
+    Listed { name: "textbugger", keys: || vec![keys_of::<TextBuggerKeys>()], read: text_bugger },
+    Listed {
+        name: "viper",
+        keys: || vec![keys_of::<Viper>(), keys_of::<ProfileKey>()],
+        read: |mut keys| keys.group::<ProfileKey>().and_then(|_| keys.last_group()).map(Method::Viper),
+    },
+    Listed { name: "rewrite", keys: || vec![keys_of::<RewriteKeys>()], read: rewrite },
+    Listed {
+        name: "uat",
+        keys: || vec![keys_of::<TriggerKeys>(), keys_of::<GivenTriggers>(), keys_of::<Placing>()],
+        read: triggers,
+    },
+    Listed { name: "typos", keys: || vec![keys_of::<TyposKeys>()], read: |keys| keys.last_group().map(Method::Typos) },
+    Listed { name: "file", keys: || vec![keys_of::<Files>()], read: |keys| keys.last_group().map(Method::File) },
+    Listed {
+        name: "command",
+        keys: || vec![keys_of::<CommandKeys>()],
+        read: |keys| keys.last_group().map(Method::Command),
+    },
+];
+
+/// Whether it queries the victim about each row, and so has a budget and can adapt to a defence.
+fn is_search(method: &str) -> bool {
+    !["uat", "typos", "file"].contains(&method)
+}
+
+/// Its own keys, and those that it has in common with others.
+pub(super) fn keys_for(method: &Listed<Method>) -> Vec<Properties> {
+    let budget = is_search(method.name).then(keys_of::<Budget>);
+    (method.keys)().into_iter().chain(budget).chain([keys_of::<Sampling>()]).collect()
+}
 
 pub(super) fn decode(name: &str, mut keys: Keys) -> Result<AttackKeys> {
-    let method = keys.method(name, &METHODS)?;
-    let (whole, is_search) = (keys.clone(), !["uat", "typos", "file"].contains(&method));
+    let &Listed { name: method, read, .. } = Listed::find(METHODS, name, &mut keys)?;
+    let (whole, is_search) = (keys.clone(), is_search(method));
     let Sampling { mut test_rows, threat } = keys.group()?;
     let Budget { mut max_queries } = if is_search { keys.group()? } else { Budget::default() };
     let Placing { position } = if method == "uat" { keys.group()? } else { Placing::default() };
@@ -170,32 +204,23 @@ pub(super) fn decode(name: &str, mut keys: Keys) -> Result<AttackKeys> {
     if threat == Some(Threat::Query) {
         (test_rows, max_queries) = (test_rows.or(Some(Count(100))), max_queries.or(Some(Count(500))));
     }
-    let method = match method {
-        "pwws" => Method::Pwws(keys.last_group()?),
-        "textbugger" => {
-            let TextBuggerKeys { profile, vectors } = keys.last_group()?;
-            Method::TextBugger {
-                profile,
-                substitutes: if vectors.is_some() { "vectors" } else { "WordNet 3.0" },
-                vectors,
-            }
-        }
-        "viper" => Method::Viper(keys.group::<ProfileKey>().and_then(|_| keys.last_group())?),
-        "typos" => Method::Typos(keys.last_group()?),
-        "rewrite" => rewrite(keys)?,
-        "uat" if keys.table.contains_key("triggers") => Method::GivenTriggers(keys.last_group()?),
-        "uat" => Method::SearchedTriggers(trigger_search(keys)?),
-        "file" => Method::File(keys.last_group()?),
-        _ => Method::Command(keys.last_group()?),
-    };
-    Ok(AttackKeys { method, max_queries, test_rows, threat, position })
+    Ok(AttackKeys { method: read(keys)?, max_queries, test_rows, threat, position })
 }
 
-fn trigger_search(mut keys: Keys) -> Result<TriggerSearch> {
+fn text_bugger(keys: Keys) -> Result<Method> {
+    let TextBuggerKeys { profile, vectors } = keys.last_group()?;
+    Ok(Method::TextBugger { profile, substitutes: if vectors.is_some() { "vectors" } else { "WordNet 3.0" }, vectors })
+}
+
+fn triggers(mut keys: Keys) -> Result<Method> {
+    if keys.table.contains_key("triggers") {
+        return keys.last_group().map(Method::GivenTriggers);
+    }
+    // So that a misspelt `triggers` is offered this name.
     keys.take_table("triggers")?;
     let TriggerKeys { profile, length, candidates, beam, epochs, batch, rows, ban } = keys.last_group()?;
     let or = |count: Option<Count>, default| count.map_or(default, |count| count.0);
-    Ok(TriggerSearch {
+    Ok(Method::SearchedTriggers(TriggerSearch {
         profile,
         length: or(length, 3),
         candidates: or(candidates, 5),
@@ -204,7 +229,7 @@ fn trigger_search(mut keys: Keys) -> Result<TriggerSearch> {
         batch: or(batch, 32),
         rows: or(rows, 512),
         ban,
-    })
+    }))
 }
 
 /// A `path` means a file, an `address` a served model, and neither the rules.

@@ -1,28 +1,48 @@
 //! `[defences.NAME]`
 
 use super::command::CommandKeys;
+use super::listed::Listed;
+use super::schema::keys_of;
 use super::source::Keys;
 use crate::guard::{Backoff, Changes, Crops};
 use crate::methods::{Centre, Collection, StepSearch, Tuning};
 use crate::values::{Count, NonNegative, Share};
 use anyhow::Result;
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 const DEFAULT_GRID: [f64; 6] = [0.01, 0.02, 0.03, 0.05, 0.075, 0.1];
-const METHODS: [&str; 12] = [
-    "robust-prefix",
-    "fixed-robust-prefix",
-    "recommended",
-    "spellcheck",
-    "normalise",
-    "simplify",
-    "crop",
-    "encodings",
-    "augmentation",
-    "verify",
-    "command",
-    "stack",
+
+pub(super) const METHODS: &[Listed<Vec<Part>>] = &[
+    Listed {
+        name: "robust-prefix",
+        keys: || vec![keys_of::<RobustKeys>(), keys_of::<BatchKeys>()],
+        read: robust_prefix,
+    },
+    Listed {
+        name: "fixed-robust-prefix",
+        keys: || vec![keys_of::<RobustKeys>(), keys_of::<FixedKeys>()],
+        read: fixed_robust_prefix,
+    },
+    Listed {
+        name: "recommended",
+        keys: || vec![keys_of::<WordList>()],
+        read: |keys| keys.last_group().map(recommended),
+    },
+    Listed { name: "spellcheck", keys: || vec![keys_of::<SpellcheckKeys>()], read: |keys| one(keys, Part::Spellcheck) },
+    Listed { name: "normalise", keys: || vec![keys_of::<NormaliseKeys>()], read: |keys| one(keys, Part::Normalise) },
+    Listed { name: "simplify", keys: || vec![keys_of::<SimplifyKeys>()], read: |keys| one(keys, Part::Simplify) },
+    Listed { name: "crop", keys: || vec![keys_of::<CropKeys>()], read: |keys| one(keys, Part::Crop) },
+    Listed { name: "encodings", keys: || vec![keys_of::<WordList>()], read: |keys| one(keys, Part::Encodings) },
+    Listed {
+        name: "augmentation",
+        keys: || vec![keys_of::<AugmentationKeys>()],
+        read: |keys| one(keys, Part::Augmentation),
+    },
+    Listed { name: "verify", keys: || vec![keys_of::<VerifyKeys>()], read: |keys| one(keys, Part::Verify) },
+    Listed { name: "command", keys: || vec![keys_of::<CommandKeys>()], read: |keys| one(keys, Part::Command) },
+    // Its parts are its members', which are looked up once every table has been read.
+    Listed { name: "stack", keys: || vec![keys_of::<StackKeys>()], read: |_| Ok(Vec::new()) },
 ];
 
 /// One or more parts, in the order in which a text meets them.
@@ -89,7 +109,7 @@ pub enum Choose {
 }
 
 #[derive(Deserialize, JsonSchema)]
-pub(super) struct RobustKeys {
+struct RobustKeys {
     /// The step size. Without it, one is chosen on the dev rows.
     lr: Option<NonNegative>,
     steps: Option<Count>,
@@ -106,7 +126,7 @@ pub(super) struct RobustKeys {
 }
 
 #[derive(Deserialize, JsonSchema)]
-pub(super) struct BatchKeys {
+struct BatchKeys {
     /// Test rows that are tuned together. It changes the result.
     batch: Option<Count>,
     /// Also runs it with a random offset, a random subspace, and shuffled, mixed and small batches.
@@ -115,7 +135,7 @@ pub(super) struct BatchKeys {
 }
 
 #[derive(Deserialize, JsonSchema)]
-pub(super) struct FixedKeys {
+struct FixedKeys {
     /// The training rows that the offset is tuned on, once.
     rows: Option<Count>,
 }
@@ -187,7 +207,7 @@ pub struct VerifyKeys {
 }
 
 #[derive(Deserialize, JsonSchema)]
-pub(super) struct StackKeys {
+struct StackKeys {
     /// Other defences of this sweep, or methods with their defaults, in the order in which a text meets them.
     stack: Vec<String>,
 }
@@ -212,34 +232,29 @@ impl CropKeys {
 
 pub(super) fn decode(name: &str, mut keys: Keys) -> Result<Defence> {
     let is_stack = keys.table.contains_key("stack") && !keys.table.contains_key("method");
-    let method = if is_stack { "stack" } else { keys.method(name, &METHODS)? };
-    let whole = keys.clone();
-    let parts = match method {
-        "stack" => return Ok(Defence { method, parts: Vec::new(), stack: keys.last_group::<StackKeys>()?.stack }),
-        "robust-prefix" => {
-            let BatchKeys { batch, controls } = keys.group()?;
-            vec![Part::RobustPrefix(robust(keys, batch, controls)?)]
-        }
-        "fixed-robust-prefix" => {
-            let rows = keys.group::<FixedKeys>()?.rows.unwrap_or(Count(64));
-            vec![Part::FixedRobustPrefix { robust: robust(keys, Some(rows), false)?, rows: rows.0 }]
-        }
-        "recommended" => recommended(keys.last_group()?),
-        "normalise" => vec![Part::Normalise(keys.last_group()?)],
-        "spellcheck" => vec![Part::Spellcheck(keys.last_group()?)],
-        "simplify" => vec![Part::Simplify(keys.last_group()?)],
-        "crop" => vec![Part::Crop(keys.last_group()?)],
-        "encodings" => vec![Part::Encodings(keys.last_group()?)],
-        "augmentation" => vec![Part::Augmentation(keys.last_group()?)],
-        "verify" => vec![Part::Verify(keys.last_group()?)],
-        _ => vec![Part::Command(keys.last_group()?)],
-    };
+    let &Listed { name: method, read, .. } = Listed::find(METHODS, if is_stack { "stack" } else { name }, &mut keys)?;
+    let parts = read(keys.clone())?;
+    let stack = if method == "stack" { keys.clone().last_group::<StackKeys>()?.stack } else { Vec::new() };
     match &parts[..] {
         [Part::Crop(crop)] if !(1..=16).contains(&crop.drop.len()) => {
-            Err(whole.error("drop", "`drop` must list 1 to 16 counts of tokens"))
+            Err(keys.error("drop", "`drop` must list 1 to 16 counts of tokens"))
         }
-        _ => Ok(Defence { method, parts, stack: Vec::new() }),
+        _ => Ok(Defence { method, parts, stack }),
     }
+}
+
+fn one<K: DeserializeOwned + JsonSchema>(keys: Keys, part: fn(K) -> Part) -> Result<Vec<Part>> {
+    Ok(vec![part(keys.last_group()?)])
+}
+
+fn robust_prefix(mut keys: Keys) -> Result<Vec<Part>> {
+    let BatchKeys { batch, controls } = keys.group()?;
+    Ok(vec![Part::RobustPrefix(robust(keys, batch, controls)?)])
+}
+
+fn fixed_robust_prefix(mut keys: Keys) -> Result<Vec<Part>> {
+    let rows = keys.group::<FixedKeys>()?.rows.unwrap_or(Count(64));
+    Ok(vec![Part::FixedRobustPrefix { robust: robust(keys, Some(rows), false)?, rows: rows.0 }])
 }
 
 /// Found by a search on dev rows, which docs/defences.md describes.
@@ -296,6 +311,11 @@ impl Defence {
             Part::RobustPrefix(robust) | Part::FixedRobustPrefix { robust, .. } => Some(robust),
             _ => None,
         })
+    }
+
+    /// Whether it trains a prefix of its own.
+    pub fn retrains(&self) -> bool {
+        self.parts.iter().any(|part| matches!(part, Part::Encodings(_) | Part::Augmentation(_)))
     }
 
     pub fn needs_dev_rows(&self) -> bool {

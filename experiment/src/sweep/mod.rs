@@ -4,6 +4,7 @@ pub mod attack;
 mod axes;
 pub mod command;
 pub mod defence;
+mod listed;
 pub mod prefix;
 pub mod schema;
 mod source;

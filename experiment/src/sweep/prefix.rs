@@ -1,7 +1,7 @@
 //! `[prefixes.NAME]`
 
 use super::{Table, read_table, source::Keys};
-use crate::methods::{Answer, Ball, Keep, Loss, Parameters, Pgd, Training};
+use crate::methods::{Answer, Ball, Keep, Loss, Parameters, Pgd, Start, Training};
 use crate::values::{Count, NonNegative, Positive, Share};
 use anyhow::Result;
 use itertools::Itertools;
@@ -40,6 +40,7 @@ pub struct TrainingKeys {
     length: Option<Count>,
     answer: Option<Answer>,
     parameters: Option<Parameters>,
+    start: Option<Start>,
     loss: Option<Loss>,
     lr: Option<Positive>,
     epsilon: Option<Positive>,
@@ -126,7 +127,13 @@ fn decode(name: &str, mut keys: Keys) -> Result<PrefixKeys> {
         }
         _ => None,
     };
-    Ok(PrefixKeys::Trained(Box::new(TrainingKeys { adversary, ..keys.last_group()? })))
+    let training = TrainingKeys { adversary, ..keys.clone().last_group()? };
+    if training.start == Some(Start::Prompt) && training.parameters() == Parameters::Network {
+        return Err(
+            keys.error("start", r#"a network starts at random; remove `start`, or set `parameters = "direct"`"#)
+        );
+    }
+    Ok(PrefixKeys::Trained(Box::new(training)))
 }
 
 impl Recipe {
@@ -136,6 +143,10 @@ impl Recipe {
 }
 
 impl TrainingKeys {
+    fn parameters(&self) -> Parameters {
+        self.parameters.unwrap_or(self.recipe.pick(Parameters::Direct, Parameters::Network))
+    }
+
     /// Fills in what the user left out from the recipe, for a training set of `rows`.
     pub fn resolve(&self, rows: usize) -> Training {
         let recipe = self.recipe;
@@ -144,7 +155,11 @@ impl TrainingKeys {
         Training {
             length: self.length.map_or(10, |length| length.0),
             answer: self.answer.unwrap_or_default(),
-            parameters: self.parameters.unwrap_or(recipe.pick(Parameters::Direct, Parameters::Network)),
+            parameters: self.parameters(),
+            start: self.start.unwrap_or(match self.parameters() {
+                Parameters::Direct => recipe.pick(Start::Prompt, Start::Random),
+                Parameters::Network => Start::Random,
+            }),
             loss: self.loss.unwrap_or(recipe.pick(Loss::Labels, Loss::Vocabulary)),
             lr: self.lr.map_or(recipe.pick(0.01, 5e-5), |lr| lr.0),
             epsilon: self.epsilon.map_or(recipe.pick(1e-8, 1e-4), |epsilon| epsilon.0),

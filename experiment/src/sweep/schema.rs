@@ -1,14 +1,11 @@
 //! The sweep file's JSON Schema, for editors. It is made from the types that read the file.
 
-use super::attack::{self, Budget, Files, GivenTriggers, Sampling};
-use super::command::CommandKeys;
-use super::{Only, TopKeys, axes::HOLD_LISTS, defence, prefix, task};
+use super::{Only, TopKeys, attack, axes::HOLD_LISTS, defence, prefix, task};
 use crate::data::table::Layout;
-use crate::methods::{Pwws, Viper};
 use schemars::{JsonSchema, generate::SchemaSettings};
 use serde_json::{Map, Value, json};
 
-type Properties = Map<String, Value>;
+pub(super) type Properties = Map<String, Value>;
 
 /// The keys that a type reads.
 pub(super) fn keys_of<T: JsonSchema>() -> Properties {
@@ -24,18 +21,7 @@ pub fn schema() -> Value {
         ("adversarial", [trained(), vec![keys_of::<prefix::PgdKeys>()]].concat()),
         ("file", vec![keys_of::<prefix::FileKeys>()]),
     ];
-    let search = |own: Vec<Properties>| [own, vec![keys_of::<Budget>()]].concat();
-    let attacks = [
-        ("pwws", search(vec![keys_of::<Pwws>()])),
-        ("textbugger", search(vec![keys_of::<attack::TextBuggerKeys>()])),
-        ("viper", search(vec![keys_of::<Viper>(), keys_of::<attack::ProfileKey>()])),
-        ("rewrite", search(vec![keys_of::<attack::RewriteKeys>()])),
-        ("uat", vec![keys_of::<attack::TriggerKeys>(), keys_of::<GivenTriggers>(), keys_of::<attack::Placing>()]),
-        ("typos", vec![keys_of::<attack::TyposKeys>()]),
-        ("file", vec![keys_of::<Files>()]),
-        ("command", search(vec![keys_of::<CommandKeys>()])),
-    ];
-    let attacks = attacks.map(|(method, groups)| (method, [groups, vec![keys_of::<Sampling>()]].concat()));
+    let attacks = Vec::from_iter(attack::METHODS.iter().map(|method| (method.name, attack::keys_for(method))));
     let tasks = table(&[keys_of::<task::TaskKeys>(), keys_of::<Layout>()]);
 
     let mut properties: Properties =
@@ -46,20 +32,7 @@ pub fn schema() -> Value {
     let mut definitions = Properties::from_iter([("only".into(), only)]);
     properties.insert("prefixes".into(), section("prefix", &prefixes, &mut definitions));
     properties.insert("attacks".into(), section("attack", &attacks, &mut definitions));
-    let defences = [
-        ("robust-prefix", vec![keys_of::<defence::RobustKeys>(), keys_of::<defence::BatchKeys>()]),
-        ("fixed-robust-prefix", vec![keys_of::<defence::RobustKeys>(), keys_of::<defence::FixedKeys>()]),
-        ("recommended", vec![keys_of::<defence::WordList>()]),
-        ("spellcheck", vec![keys_of::<defence::SpellcheckKeys>()]),
-        ("normalise", vec![keys_of::<defence::NormaliseKeys>()]),
-        ("simplify", vec![keys_of::<defence::SimplifyKeys>()]),
-        ("crop", vec![keys_of::<defence::CropKeys>()]),
-        ("encodings", vec![keys_of::<defence::WordList>()]),
-        ("augmentation", vec![keys_of::<defence::AugmentationKeys>()]),
-        ("verify", vec![keys_of::<defence::VerifyKeys>()]),
-        ("command", vec![keys_of::<CommandKeys>()]),
-        ("stack", vec![keys_of::<defence::StackKeys>()]),
-    ];
+    let defences = Vec::from_iter(defence::METHODS.iter().map(|method| (method.name, (method.keys)())));
     // A table with `stack` needs no method.
     let (mut defences, stack) = (section("defence", &defences, &mut definitions), reference("defence.stack"));
     let named = defences["additionalProperties"].take();

@@ -1,6 +1,6 @@
 //! Llama (Touvron et al., 2023), and Qwen2 and Qwen3, which differ from it in little.
 
-use super::{Config, DropoutRates, Family, MAX_SIZE};
+use super::{Config, DropoutRates, Family, LlamaExtras, MAX_SIZE};
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::Value;
@@ -41,12 +41,12 @@ pub fn config(name: &str, json: &Value) -> Result<Config> {
         keys.head_dim.or(usual_width).filter(|width| width.is_multiple_of(2) && *width <= MAX_SIZE).unwrap_or(0);
     let end = &json["eos_token_id"];
     Ok(Config {
-        family: Family::Llama {
+        family: Family::Llama(LlamaExtras {
             qkv_bias: name == "qwen2" || attention_bias,
             output_bias: name != "qwen2" && attention_bias,
             mlp_bias: name == "llama" && keys.mlp_bias.unwrap_or(false),
             head_norms: name == "qwen3",
-        },
+        }),
         layers: keys.num_hidden_layers,
         width: keys.hidden_size,
         inner: keys.intermediate_size,
@@ -94,8 +94,8 @@ fn rotary_rates(json: &Value, head_width: usize) -> Result<Vec<f32>> {
     Ok(scaled?.into_iter().map(|rate| rate as f32).collect())
 }
 
-pub fn tensors(config: &Config) -> Vec<(String, Vec<usize>)> {
-    let Family::Llama { qkv_bias, output_bias, mlp_bias, head_norms } = config.family else { return Vec::new() };
+pub fn tensors(config: &Config, extras: LlamaExtras) -> Vec<(String, Vec<usize>)> {
+    let LlamaExtras { qkv_bias, output_bias, mlp_bias, head_norms } = extras;
     let (width, inner, queries, keys) =
         (config.width, config.inner, config.heads * config.head_width, config.key_width());
     let mut tensors =

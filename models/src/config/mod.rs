@@ -14,8 +14,17 @@ const MAX_LAYERS: usize = 1000;
 pub enum Family {
     /// Learned positions, layer norm, GELU.
     Gpt2,
-    /// Rotary positions, RMS norm, a gated MLP. Qwen2 adds biases to it, and Qwen3 a norm on queries and keys.
-    Llama { qkv_bias: bool, output_bias: bool, mlp_bias: bool, head_norms: bool },
+    /// Rotary positions, RMS norm, a gated MLP.
+    Llama(LlamaExtras),
+}
+
+/// Qwen2 adds biases to Llama, and Qwen3 a norm on queries and keys.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LlamaExtras {
+    pub qkv_bias: bool,
+    pub output_bias: bool,
+    pub mlp_bias: bool,
+    pub head_norms: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -94,13 +103,19 @@ impl Config {
 
     /// In the matrices of one block.
     pub fn block_weights(&self) -> usize {
-        let mlp_matrices = if self.family == Family::Gpt2 { 2 } else { 3 };
+        let mlp_matrices = match self.family {
+            Family::Gpt2 => 2,
+            Family::Llama(_) => 3,
+        };
         self.width * (2 * self.heads * self.head_width + 2 * self.key_width() + mlp_matrices * self.inner)
     }
 
     /// Every tensor of the checkpoint, with its shape. The names lack the `transformer.` or `model.` in front.
     pub fn tensors(&self) -> Vec<(String, Vec<usize>)> {
-        let own = if self.family == Family::Gpt2 { gpt2::tensors(self) } else { llama::tensors(self) };
+        let own = match self.family {
+            Family::Gpt2 => gpt2::tensors(self),
+            Family::Llama(extras) => llama::tensors(self, extras),
+        };
         own.into_iter()
             .chain((!self.is_tied).then(|| ("lm_head.weight".into(), vec![self.vocabulary, self.width])))
             .collect()

@@ -31,7 +31,7 @@ async fn every_call(access: &Access, header: Option<String>) -> Vec<Option<Code>
         rpc.missing(Digests::default()).await.err(),
         rpc.status(SweepName::default()).await.err(),
         rpc.query(Sql { text: "SELECT 1".into(), parameters: Vec::new() }).await.err(),
-        rpc.collect_garbage(Collection::default()).await.err(),
+        rpc.collect_garbage(GcOptions::default()).await.err(),
         rpc.upload(tokio_stream::empty()).await.err(),
         rpc.download(Artifact { digest: "../results.db".into() }).await.err(),
         rpc.work(tokio_stream::empty()).await.err(),

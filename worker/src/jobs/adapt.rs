@@ -3,19 +3,18 @@
 use super::evaluate::deliver_batches;
 use super::searcher::Searcher;
 use super::{Job, victim::Victim};
-use crate::defended::{Defended, vocabulary};
+use crate::defended::Defended;
+use crate::fronts::vocabulary;
 use anyhow::Result;
 use itertools::Itertools;
 use prefixlab_attacks::pool::{self, Progress, Query};
 use prefixlab_engine::{prefix::Prefix, robust::RobustPrefix};
 use prefixlab_experiment::guard::Guard;
-use prefixlab_experiment::job::{CLEAN, SCORED, Search};
+use prefixlab_experiment::job::{CLEAN, SCORED, Search, TRANSFER_ROUNDS};
 use prefixlab_experiment::methods::{Task, Threat};
 use prefixlab_experiment::rows::{Scored, Status};
 use prefixlab_models::Encoded;
 use std::collections::HashMap;
-
-const TRANSFER_ROUNDS: usize = 3;
 
 pub fn adapt(
     job: &mut Job,
@@ -27,11 +26,11 @@ pub fn adapt(
 ) -> Result<()> {
     let (victim, clean, vocabulary) =
         (Victim::of(job, task)?, job.rows(CLEAN)?, vocabulary(guard, &|name| job.bytes(name))?);
-    let defended = Defended::new(&victim, guard, &vocabulary, &|name| job.bytes(name), job.task)?;
+    let defended = Defended::new(&victim, guard, &vocabulary, &|name| job.bytes(name), job.attempt)?;
     let searcher = Searcher::load(job, &victim, search, max_queries)?.through(&defended);
     job.start_computing();
 
-    let progress = |share| job.task.advance(share);
+    let progress = |share| job.attempt.advance(share);
     let rows = match &defended.robust {
         Some(robust) if threat == Threat::Transfer => {
             let rows = transfer(job, &defended, robust, &searcher, &clean, (shard, shards))?;
@@ -78,7 +77,7 @@ fn transfer(
         .skip(shard)
         .step_by(shards)
         .collect_vec();
-    let (mut all, go_on) = (Vec::new(), |_| job.task.go_on());
+    let (mut all, go_on) = (Vec::new(), |_| job.attempt.go_on());
     for (done, (number, places)) in batches.iter().enumerate() {
         let [mut current, clean] =
             [&attacked[..], clean].map(|rows| places.iter().map(|&place| rows[place].clone()).collect_vec());
@@ -93,7 +92,8 @@ fn transfer(
                 .map(|(row, probabilities)| Scored { probabilities, ..row.clone() })
                 .collect_vec();
             let progress = |share| {
-                job.task.advance((done as f64 + (round as f64 + share) / TRANSFER_ROUNDS as f64) / batches.len() as f64)
+                job.attempt
+                    .advance((done as f64 + (round as f64 + share) / TRANSFER_ROUNDS as f64) / batches.len() as f64)
             };
             let found = searcher.run(job, &mut Through { job, defended, prefix: &prefix }, &start, &progress)?;
             // A row that the frozen prefix gets wrong anyway, or that resists it, keeps what it had.

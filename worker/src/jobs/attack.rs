@@ -1,6 +1,6 @@
 use super::searcher::Searcher;
 use super::victim::{Queried, Victim};
-use super::{Job, search::allowed_tokens};
+use super::{Job, triggers::allowed_tokens};
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 use prefixlab_attacks::words::{Draft, Layout};
@@ -18,7 +18,7 @@ pub fn attack(job: &mut Job, task: &Task, attack: &Attack) -> Result<()> {
         Attack::Search { search, max_queries } => {
             let searcher = Searcher::load(job, &victim, search, *max_queries)?;
             job.start_computing();
-            let rows = searcher.run(job, &mut Queried(&victim, job), &clean, &|share| job.task.advance(share))?;
+            let rows = searcher.run(job, &mut Queried(&victim, job), &clean, &|share| job.attempt.advance(share))?;
             return victim.deliver(&rows, job);
         }
         Attack::Typos { seed, rate } => {

@@ -22,7 +22,7 @@ pub fn collect(job: &mut Job, task: &Task, collection: Collection) -> Result<()>
         let (before, read) = (done, (&file).stream_position()? as f64 / size);
         (rows, done) = (rows + examples.len(), read);
         let examples = labelled(&victim.encoder, &std::mem::take(examples), &[])?;
-        collector.add(&examples, &|share| job.task.advance(before + share * (read - before)))
+        collector.add(&examples, &|share| job.attempt.advance(before + share * (read - before)))
     };
     let mut waiting = Vec::new();
     for_each_item(BufReader::new(&file), |example| {

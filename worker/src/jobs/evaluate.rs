@@ -1,12 +1,12 @@
 use super::Job;
-use super::victim::{Victim, labelled};
-use crate::defended::{Defended, vocabulary};
+use super::victim::Victim;
+use crate::defended::Defended;
+use crate::fronts::vocabulary;
 use anyhow::Result;
 use itertools::Itertools;
-use prefixlab_engine::prefix::Prefix;
 use prefixlab_experiment::guard::{Back, Control, Guard};
-use prefixlab_experiment::job::{CLEAN, PREFIX, ROWS, SCORED};
-use prefixlab_experiment::methods::{Task, Tuning};
+use prefixlab_experiment::job::{CLEAN, ROWS, SCORED};
+use prefixlab_experiment::methods::Task;
 use prefixlab_experiment::rows::{Example, Scored};
 use prefixlab_experiment::{data, rows::Status};
 use std::collections::HashSet;
@@ -31,7 +31,7 @@ pub fn defended(
 ) -> Result<()> {
     let (victim, mut all) = (Victim::of(job, task)?, job.rows(SCORED)?);
     let vocabulary = vocabulary(guard, &|name| job.bytes(name))?;
-    let defended = Defended::new(&victim, guard, &vocabulary, &|name| job.bytes(name), job.task)?;
+    let defended = Defended::new(&victim, guard, &vocabulary, &|name| job.bytes(name), job.attempt)?;
     if let Back::Tuned { control: Some(Control::Mixed(per_cent)), .. } = guard.back {
         all = mixed(all, job.rows(CLEAN)?, per_cent);
     }
@@ -40,11 +40,14 @@ pub fn defended(
     let inputs = defended.encode(&all)?;
     let (numbers, batches): (Vec<_>, Vec<_>) =
         defended.batches(&inputs).into_iter().enumerate().skip(shard).step_by(shards).unzip();
-    let is_bare = has_plain_prefix && defended.robust.is_none() && !matches!(guard.back, Back::Crops(_));
-    let is_off = is_bare && guard.fronts.is_empty();
-    let mut probabilities =
-        if is_off { Vec::new() } else { defended.classify(&inputs, &batches, &|share| job.task.advance(share))? }
-            .into_iter();
+    let scores_as_undefended = has_plain_prefix && defended.robust.is_none() && !matches!(guard.back, Back::Crops(_));
+    let does_nothing = scores_as_undefended && guard.fronts.is_empty();
+    let mut probabilities = if does_nothing {
+        Vec::new()
+    } else {
+        defended.classify(&inputs, &batches, &|share| job.attempt.advance(share))?
+    }
+    .into_iter();
     let mut rows = Vec::new();
     for (number, place) in
         numbers.into_iter().zip(&batches).flat_map(|(number, batch)| batch.iter().map(move |&place| (number, place)))
@@ -52,8 +55,9 @@ pub fn defended(
         let (mut row, scored) = (all[place].clone(), probabilities.next());
         // An attack stops just past the boundary. Where the defence changed nothing, rounding must not undo it.
         let was_fooled = row.attack.as_ref().is_some_and(|attack| attack.status == Status::Success);
-        let is_unchanged = is_bare && was_fooled && victim.encode(&row)?.ids == inputs[place].ids;
+        let is_unchanged = scores_as_undefended && was_fooled && victim.encode(&row)?.ids == inputs[place].ids;
         row.probabilities = scored.filter(|_| !is_unchanged).unwrap_or(row.probabilities);
+        row.cut |= inputs[place].cut;
         rows.push((row, number));
     }
     deliver_batches(job, &defended, rows)
@@ -84,23 +88,4 @@ fn mixed(attacked: Vec<Scored>, clean: Vec<Scored>, per_cent: u64) -> Vec<Scored
         .zip(clean)
         .map(|(attacked, clean)| if chosen.contains(&clean.example.row) { attacked } else { clean })
         .collect()
-}
-
-/// Tunes the robust prefix once, on clean training rows, and keeps the result as a prefix.
-pub fn fix(job: &mut Job, task: &Task, tuning: Tuning, lr: Option<f64>) -> Result<()> {
-    let (victim, examples): (_, Vec<Example>) = (Victim::of(job, task)?, job.json(ROWS)?);
-    let guard = Guard { fronts: Vec::new(), back: Back::Tuned { tuning, lr, control: None } };
-    let vocabulary = vocabulary(&guard, &|name| job.bytes(name))?;
-    let defended = Defended::new(&victim, &guard, &vocabulary, &|name| job.bytes(name), job.task)?;
-    job.start_computing();
-    let rows = labelled(&victim.encoder, &examples, &[])?;
-    let batch = [rows.iter().map(|row| &row.input.ids[..]).collect()];
-    let tuned =
-        defended.robust.as_ref().map(|robust| robust.tune(&batch, &|share| job.task.advance(share))).transpose()?;
-    let prefix = Prefix {
-        keys_values: tuned.map_or_else(|| victim.prefix.keys_values.shallow_clone(), |it| it.contexts),
-        ..victim.prefix
-    };
-    job.output(PREFIX, prefix.to_file().to_bytes(victim.loaded.weights())?);
-    Ok(())
 }

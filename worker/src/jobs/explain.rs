@@ -1,5 +1,6 @@
 use super::{Job, victim::Victim};
-use crate::defended::{Defended, vocabulary};
+use crate::defended::Defended;
+use crate::fronts::vocabulary;
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use prefixlab_engine::attention_maps::{Maps, maps};
@@ -19,7 +20,7 @@ const READABLE_WORDS: usize = 6;
 pub fn explain(job: &mut Job, task: &Task, guard: &Guard, subject: &Subject) -> Result<()> {
     let (victim, mut rows, vocabulary) =
         (Victim::of(job, task)?, job.rows(SCORED)?, vocabulary(guard, &|name| job.bytes(name))?);
-    let defended = Defended::new(&victim, guard, &vocabulary, &|name| job.bytes(name), job.task)?;
+    let defended = Defended::new(&victim, guard, &vocabulary, &|name| job.bytes(name), job.attempt)?;
     job.start_computing();
 
     if let Subject::Typed { clean, attacked, trigger, others } = subject {
@@ -72,7 +73,7 @@ pub fn explain(job: &mut Job, task: &Task, guard: &Guard, subject: &Subject) -> 
                 let batch = &inputs[batch.clone()];
                 measured
                     .push(explainer.panels(batch, batch)?.iter().map(|panels| behaviour::measure(panels)).collect());
-                job.task.advance((done + 1) as f64 / count as f64)?;
+                job.attempt.advance((done + 1) as f64 / count as f64)?;
             }
             job.report.explanations.push(Explanation::Summary { measures: behaviour::summarise(&measured) });
             return Ok(());
@@ -104,16 +105,16 @@ impl Explainer<'_> {
         let attacked = rows.iter().map(|(_, row)| row.clone()).collect_vec();
         let clean = attacked.iter().map(|row| Scored { attack: None, ..row.clone() }).collect_vec();
         let batch = [batch.iter().map(|(ids, _)| &ids[..]).collect()];
-        let tuned = self.defence.map(|defence| defence.tune(&batch, &|_| self.job.task.go_on())).transpose()?;
+        let tuned = self.defence.map(|defence| defence.tune(&batch, &|_| self.job.attempt.go_on())).transpose()?;
 
         let mut panels = vec![Vec::new(); rows.len()];
         let robust = tuned.as_ref().map(|tuned| (&attacked, &tuned.contexts));
         for (rows, context) in [(&clean, prefix), (&attacked, prefix)].into_iter().chain(robust) {
-            self.job.task.go_on()?;
+            self.job.attempt.go_on()?;
             let inputs: Vec<_> = rows.iter().map(|row| victim.encode(row)).try_collect()?;
             let all = maps(&victim.classifier, context, &inputs.iter().map(|input| &input.ids[..]).collect_vec())?;
             let prefix = Prefix { keys_values: context.shallow_clone(), ..victim.prefix };
-            let probabilities = victim.classifier.probabilities(&prefix, &inputs, &|_| self.job.task.go_on())?;
+            let probabilities = victim.classifier.probabilities(&prefix, &inputs, &|_| self.job.attempt.go_on())?;
             for (panels, input, maps, probabilities) in itertools::izip!(&mut panels, &inputs, all, probabilities) {
                 panels.push(self.panel(input, &maps, &probabilities)?);
             }

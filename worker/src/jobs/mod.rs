@@ -6,15 +6,16 @@ mod choose;
 mod collect;
 mod evaluate;
 mod explain;
+mod fixed_prefix;
 mod rewrite;
-mod search;
 mod searcher;
 mod texts;
 mod train;
+mod triggers;
 pub mod victim;
 
+use crate::attempt::Attempt;
 use crate::loaded::Loaded;
-use crate::task::Task;
 use crate::transfer::Transfer;
 use anyhow::{Context, Result};
 use prefixlab_experiment::digest::Digest;
@@ -34,7 +35,7 @@ pub fn run(spec: &Spec, job: &mut Job) -> Result<()> {
         Spec::Time { task, trainings, .. } => train::time(job, task, trainings),
         Spec::Select { variants, seeds } => choose::best_variant(job, *variants, *seeds),
         Spec::Collect { task, collection } => collect::collect(job, task, *collection),
-        Spec::Search { task, seed, search } => search::trigger(job, task, *seed, search),
+        Spec::FindTrigger { task, seed, search } => triggers::search(job, task, *seed, search),
         Spec::Rewrite { rewriting, seed } => rewrite::candidates(job, rewriting, *seed),
         Spec::Attack { task, attack } => attack::attack(job, task, attack),
         Spec::Evaluate { task } => evaluate::plain(job, task),
@@ -44,7 +45,7 @@ pub fn run(spec: &Spec, job: &mut Job) -> Result<()> {
         Spec::Adapt { task, guard, search, max_queries, threat, shard, shards } => {
             adapt::adapt(job, task, guard, (search, *max_queries), *threat, (*shard, *shards))
         }
-        Spec::Fix { task, tuning, lr } => evaluate::fix(job, task, *tuning, *lr),
+        Spec::Fix { task, tuning, lr } => fixed_prefix::tune_once(job, task, *tuning, *lr),
         Spec::Words { clusters } => texts::words(job, *clusters),
         Spec::Transform { fronts } => texts::transform(job, fronts),
         Spec::Augment { seed } => texts::augment(job, *seed),
@@ -69,7 +70,7 @@ pub fn memory_remedy(spec: &Spec) -> &'static str {
 
 /// A job's inputs, and what it has produced so far.
 pub struct Job<'a> {
-    pub task: &'a Task,
+    pub attempt: &'a Attempt,
     transfer: &'a Transfer,
     inputs: &'a Named,
     loaded: Option<&'a Loaded>,
@@ -83,14 +84,14 @@ pub struct Job<'a> {
 
 impl<'a> Job<'a> {
     pub fn new(
-        task: &'a Task,
+        attempt: &'a Attempt,
         transfer: &'a Transfer,
         inputs: &'a Named,
         loaded: Option<&'a Loaded>,
         checkpoint: Option<Digest>,
     ) -> Job<'a> {
         let mut job = Job {
-            task,
+            attempt,
             transfer,
             inputs,
             loaded,
@@ -145,11 +146,11 @@ impl<'a> Job<'a> {
     }
 
     fn bytes(&self, name: &str) -> Result<Vec<u8>> {
-        self.transfer.read(self.input(name)?, self.task)
+        self.transfer.read(self.input(name)?, self.attempt)
     }
 
     fn path(&self, name: &str) -> Result<std::path::PathBuf> {
-        self.transfer.path(self.input(name)?, self.task)
+        self.transfer.path(self.input(name)?, self.attempt)
     }
 
     fn json<T: DeserializeOwned>(&self, name: &str) -> Result<T> {

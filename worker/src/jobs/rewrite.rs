@@ -18,7 +18,7 @@ pub fn candidates(job: &mut Job, rewriting: &Rewriting, seed: u64) -> Result<()>
         RewriteSource::File => job.json(CANDIDATES)?,
         RewriteSource::Model(served) => {
             let requests = rows.iter().flat_map(|row| prompts::requests(&served.model, row.text.trim(), seed, row.row));
-            let replies = Server::at(served, job.task)?.complete(requests.collect())?;
+            let replies = Server::at(served, job.attempt)?.complete(requests.collect())?;
             let sentences = replies.iter().map(|reply| prompts::sentence_in(reply).to_string()).collect_vec();
             sentences.chunks(MAX_CANDIDATES).map(Vec::from).collect()
         }
@@ -36,7 +36,7 @@ pub fn candidates(job: &mut Job, rewriting: &Rewriting, seed: u64) -> Result<()>
         filter_by_meaning(job, embeddings, &mut all)?;
     }
     for Candidates { text, candidates, .. } in all.iter_mut().filter(|_| rewriting.filters) {
-        job.task.go_on()?;
+        job.attempt.go_on()?;
         for (candidate, rejection) in candidates {
             *rejection = rejection.or_else(|| filters::by_words(text, candidate));
         }
@@ -49,7 +49,7 @@ pub fn candidates(job: &mut Job, rewriting: &Rewriting, seed: u64) -> Result<()>
 fn filter_by_meaning(job: &Job, embeddings: &Embeddings, all: &mut [Candidates]) -> Result<()> {
     let mut open = all.iter_mut().filter(|row| !row.survivors().is_empty()).collect_vec();
     let groups = open.iter().map(|row| once(row.text.as_str()).chain(row.survivors()).collect()).collect_vec();
-    let vectors = Server::at(&embeddings.served, job.task)?.embed(&groups)?;
+    let vectors = Server::at(&embeddings.served, job.attempt)?.embed(&groups)?;
     for (row, vectors) in open.iter_mut().zip(vectors) {
         let survivors =
             row.candidates.iter_mut().map(|(_, rejection)| rejection).filter(|rejection| rejection.is_none());

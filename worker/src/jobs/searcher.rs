@@ -6,14 +6,14 @@ use crate::defended::Defended;
 use crate::program::Running;
 use anyhow::{Context, Result};
 use prefixlab_attacks::command::{self, Conversation};
-use prefixlab_attacks::defences::encodings::{Encoder, typo_ball};
+use prefixlab_attacks::defences::encodings::{Clusters, typo_ball};
 use prefixlab_attacks::driver::{self, Oracle};
 use prefixlab_attacks::pool::{self, Pool, Progress};
 use prefixlab_attacks::substitutes::{Substitutes, Synonyms};
 use prefixlab_attacks::words::{is_word, tokens};
-use prefixlab_attacks::{pwws, rewrite, textbugger, verify, viper};
+use prefixlab_attacks::{look_alikes, pwws, rewrite, textbugger, verify, viper};
 use prefixlab_experiment::candidates::Candidates;
-use prefixlab_experiment::guard::{Changes, Front};
+use prefixlab_experiment::guard::Changes;
 use prefixlab_experiment::job::{CANDIDATES, Search, VECTORS};
 use prefixlab_experiment::methods::Profile;
 use prefixlab_experiment::rows::Scored;
@@ -27,11 +27,11 @@ pub struct Searcher<'a> {
     max_queries: Option<usize>,
     synonyms: Synonyms,
     vectors: Option<WordVectors>,
-    table: viper::Table,
+    table: look_alikes::Table,
     candidates: HashMap<u32, Candidates>,
     files: Vec<Vec<u8>>,
     /// Behind robust encodings alone, typos that encode alike need one query between them.
-    encoder: Option<Encoder<'a>>,
+    clusters: Option<Clusters<'a>>,
     /// A front end or a shorter word can bring text past the cut into view, which a certificate must cover.
     takes_whole_texts: bool,
 }
@@ -50,20 +50,20 @@ impl<'a> Searcher<'a> {
                 .then(|| WordVectors::parse(&String::from_utf8(job.bytes(VECTORS)?)?))
                 .transpose()?,
             table: if let Search::Viper { viper, .. } = search {
-                viper::table(viper.table)
+                look_alikes::table(viper.table)
             } else {
-                viper::Table::new()
+                look_alikes::Table::new()
             },
             candidates: candidates.into_iter().map(|own| (own.row, own)).collect(),
             files: if let Search::Command { program, .. } = search { job.program_files(program)? } else { Vec::new() },
-            encoder: None,
+            clusters: None,
             takes_whole_texts: matches!(search, Search::Verify(_)),
         })
     }
 
     pub fn through(self, defended: &Defended<'a>) -> Searcher<'a> {
         Searcher {
-            encoder: (defended.guard.fronts == [Front::Encodings]).then(|| Encoder::new(defended.vocabulary)),
+            clusters: defended.guard.is_encodings_alone().then(|| Clusters::new(defended.vocabulary)),
             takes_whole_texts: self.takes_whole_texts || !defended.guard.fronts.is_empty(),
             ..self
         }
@@ -88,7 +88,7 @@ impl<'a> Searcher<'a> {
         let pool = Pool::new(clean, self.max_queries, queried.depends_on_row());
         let mut rows = match self.search {
             Search::Command { seed, program } if !pool.open_rows().is_empty() => {
-                let mut running = Running::start(program, &self.files, job.task)?;
+                let mut running = Running::start(program, &self.files, job.attempt)?;
                 running.say(command::briefing(&pool, &texts, self.victim.task, *seed, self.max_queries).to_string());
                 let rows = command::attack(queried, pool, &mut running, progress);
                 running.finish(rows)?
@@ -122,9 +122,9 @@ impl<'a> Searcher<'a> {
                 .await
             }
             Search::Verify(threats) => {
-                let typos = |token: &str| match &self.encoder {
+                let typos = |token: &str| match &self.clusters {
                     _ if !is_word(token) => Vec::new(),
-                    Some(encoder) => encoder.escapes(token),
+                    Some(clusters) => clusters.escapes(token),
                     None => typo_ball(token).into_iter().filter(|typo| typo != token).collect(),
                 };
                 let alternatives = match threats.changes {

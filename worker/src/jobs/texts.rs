@@ -1,7 +1,7 @@
 //! Jobs on rows of text, which need no model.
 
 use super::Job;
-use crate::defended::{Fronts, vocabulary};
+use crate::fronts::{Fronts, vocabulary};
 use anyhow::Result;
 use itertools::Itertools;
 use prefixlab_attacks::defences::{count_words, encodings};
@@ -31,7 +31,7 @@ pub fn words(job: &mut Job, clusters: bool) -> Result<()> {
 pub fn transform(job: &mut Job, fronts: &[Front]) -> Result<()> {
     let rows: Vec<Example> = job.json(ROWS)?;
     let vocabulary = vocabulary(&Guard { fronts: fronts.into(), ..Guard::default() }, &|name| job.bytes(name))?;
-    let fronts = Fronts::start(fronts, &vocabulary, &|name| job.bytes(name), job.task)?;
+    let fronts = Fronts::start(fronts, &vocabulary, &|name| job.bytes(name), job.attempt)?;
     let texts =
         fronts.apply(rows.iter().map(|row| [std::slice::from_ref(&row.text), &row.others].concat()).collect())?;
     let rows = rows.into_iter().zip(texts).map(|(row, mut others)| Example { text: others.remove(0), others, ..row });

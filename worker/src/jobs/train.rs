@@ -20,7 +20,7 @@ use std::time::Instant;
 const WARM_UP_STEPS: usize = 2;
 
 pub fn train(job: &mut Job, task: &Task, members: &[Member]) -> Result<()> {
-    let (loaded, assignment) = (job.loaded()?, job.task);
+    let (loaded, attempt) = (job.loaded()?, job.attempt);
     let (train, dev): (Vec<Example>, Vec<Example>) = (job.json(TRAIN)?, job.json(DEV)?);
     // A prefix's length decides where long texts are cut.
     let (mut rows, mut labels) = (HashMap::new(), Vec::new());
@@ -44,7 +44,7 @@ pub fn train(job: &mut Job, task: &Task, members: &[Member]) -> Result<()> {
     let mut trainer = Trainer::new(&classifier, trainees.collect());
     resume(job, &mut trainer)?;
     if let Some(pgd) = members.first().and_then(|member| member.training.adversary) {
-        assignment.log(format!(
+        attempt.log(format!(
             "the radius is {}, and the mean norm of an embedding {:.2}",
             pgd.radius,
             loaded.model.mean_embedding_norm()
@@ -56,9 +56,9 @@ pub fn train(job: &mut Job, task: &Task, members: &[Member]) -> Result<()> {
     let mut saved = Instant::now();
     while !trainer.is_finished() {
         let should_save =
-            || assignment.is_recalled() || saved.elapsed().as_secs_f64() >= assignment.assignment.checkpoint_seconds;
-        for (member, look) in trainer.advance(&should_save, &|share| assignment.advance_unless_aborted(share))? {
-            assignment.log_look(
+            || attempt.is_recalled() || saved.elapsed().as_secs_f64() >= attempt.assignment.checkpoint_seconds;
+        for (member, look) in trainer.advance(&should_save, &|share| attempt.advance_unless_aborted(share))? {
+            attempt.log_look(
                 describe(&look, &members[member]),
                 member,
                 &look,
@@ -67,7 +67,7 @@ pub fn train(job: &mut Job, task: &Task, members: &[Member]) -> Result<()> {
         }
         if should_save() && !trainer.is_finished() {
             save(job, &trainer)?;
-            assignment.go_on()?;
+            attempt.go_on()?;
             saved = Instant::now();
         }
     }
@@ -112,33 +112,31 @@ fn timed_steps(
     let member = Member { seed: 0, training: Training { epochs: None, max_steps: Some(steps), ..training.clone() } };
     let mut trainer = Trainer::new(classifier, vec![Trainee { member: &member, train, dev: &[] }]);
     while !trainer.is_finished() {
-        trainer.advance(&|| false, &|_| job.task.go_on())?;
+        trainer.advance(&|| false, &|_| job.attempt.go_on())?;
     }
     Ok(trainer.results().pop().map(|(_, record)| record))
 }
 
 /// A checkpoint that has been lost costs its steps, and no more.
 fn resume(job: &Job, trainer: &mut Trainer) -> Result<()> {
-    match job.checkpoint.map(|checkpoint| job.transfer.read(checkpoint, job.task)) {
+    match job.checkpoint.map(|checkpoint| job.transfer.read(checkpoint, job.attempt)) {
         Some(Ok(bytes)) => {
             trainer.restore(&bytes)?;
-            job.task.log(format!("resumed {}", position(trainer)));
+            job.attempt.log(format!("resumed {}", position(trainer)));
         }
         Some(Err(error)) if matches!(error.downcast_ref(), Some(Mishap::Worker(_))) => return Err(error),
-        Some(Err(error)) => job.task.log(format!("starting over, since the checkpoint is lost: {error:#}")),
+        Some(Err(error)) => job.attempt.log(format!("starting over, since the checkpoint is lost: {error:#}")),
         None => {}
     }
     Ok(())
 }
 
 fn save(job: &mut Job, trainer: &Trainer) -> Result<()> {
-    let digest = job.transfer.upload(&trainer.checkpoint()?, job.task)?;
+    let digest = job.transfer.upload(&trainer.checkpoint()?, job.attempt)?;
     job.checkpoint = Some(digest);
-    job.task.tell(Event::Send(Message::Checkpoint(Checkpoint {
-        attempt: job.task.assignment.attempt,
-        digest: digest.to_string(),
-    })));
-    job.task.log(format!("saved a checkpoint {}", position(trainer)));
+    job.attempt
+        .tell(Event::Send(Message::Checkpoint(Checkpoint { attempt: job.attempt.id(), digest: digest.to_string() })));
+    job.attempt.log(format!("saved a checkpoint {}", position(trainer)));
     Ok(())
 }
 

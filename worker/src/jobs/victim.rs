@@ -48,7 +48,7 @@ impl<'a> Victim<'a> {
     /// Gives the rows new probabilities.
     pub fn score(&self, rows: Vec<&mut Scored>, job: &Job) -> Result<()> {
         let inputs = rows.iter().map(|row| self.encode(row)).collect::<Result<Vec<_>>>()?;
-        let probabilities = self.probabilities(&inputs, job, &|share| job.task.advance(share))?;
+        let probabilities = self.probabilities(&inputs, job, &|share| job.attempt.advance(share))?;
         for ((row, input), probabilities) in rows.into_iter().zip(inputs).zip(probabilities) {
             (row.probabilities, row.cut) = (probabilities, input.cut);
         }
@@ -69,7 +69,9 @@ impl<'a> Victim<'a> {
         let Some(attack) = row.attack.as_ref().filter(|attack| attack.trigger.is_empty()) else { return Ok(None) };
         let lists_edits = !attack.edits.is_empty() || attack.remark == Some(Remark::FormatOnly);
         let (clean, kept) = (self.read_part(&row.example.text, row)?, self.read_part(&attack.text, row)?);
-        Ok(Some(distance::between(clean, kept, lists_edits.then_some(attack.edits.len()))))
+        let read = clean.chars().count();
+        let edits = attack.edits.iter().filter(|edit| edit.at < read).count();
+        Ok(Some(distance::between(clean, kept, lists_edits.then_some(edits))))
     }
 
     /// Hands the rows on to later jobs, and to the database.

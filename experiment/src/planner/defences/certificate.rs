@@ -1,7 +1,7 @@
 //! The column of certified accuracy.
 
-use super::{Defender, Setup};
-use crate::guard::{Changes, Front, Guard, Threats};
+use super::{AtStepSize, Defender};
+use crate::guard::{Changes, Guard, Threats};
 use crate::job::{self, Attack, Search, Spec, numbered};
 use crate::methods::Threat;
 use crate::plan::{Cell, Role};
@@ -19,18 +19,18 @@ impl Defender<'_> {
         graph: &mut Graph,
         attacks: &mut Attacks,
         keys: &VerifyKeys,
-        setup: &mut Setup,
+        at_step: &mut AtStepSize,
     ) -> Result<()> {
-        let (setting, rows) = (self.builder.setting, attacks.clean_sample(graph, keys.test_rows)?);
-        let is_bare = setup.pipeline.has_plain_prefix && setup.pipeline.guard == Guard::default();
-        let clean = if is_bare { rows.job.clone() } else { self.clean(graph, &rows, setup)? };
-        let is_encoded = setup.pipeline.guard.fronts == [Front::Encodings];
+        let (setting, rows) = (self.planner.setting, attacks.clean_sample(graph, keys.test_rows)?);
+        let is_bare = at_step.pipeline.has_plain_prefix && at_step.pipeline.guard == Guard::default();
+        let clean = if is_bare { rows.job.clone() } else { self.clean(graph, &rows, at_step)? };
+        let is_encoded = at_step.pipeline.guard.is_encodings_alone();
         let changes = keys.changes.unwrap_or(if is_encoded { Changes::Typos } else { Changes::Synonyms });
         let threats = Threats {
             changes,
             radius: keys.radius.map(|it| it.0).or((!is_encoded || changes != Changes::Typos).then_some(1)),
         };
-        let (search, guard) = (Search::Verify(threats), setup.pipeline.guard.clone());
+        let (search, guard) = (Search::Verify(threats), at_step.pipeline.guard.clone());
         let attack = Attack::Search { search: search.clone(), max_queries: None };
         let cost = cost::attack(setting.facts(), setting.data.split(Role::Test)?, rows.count, &attack)
             / if is_encoded { 100.0 } else { 1.0 };
@@ -44,14 +44,14 @@ impl Defender<'_> {
             shards: 1,
         };
         let shard = |scored| {
-            self.shard(spec.clone(), cost / clean.nodes.len() as f64, &setup.pipeline)
+            self.shard(spec.clone(), cost / clean.nodes.len() as f64, &at_step.pipeline)
                 .with(numbered(job::CLEAN, &[0]), scored)
         };
         let words = threats.radius.map_or("any".into(), |radius| radius.to_string());
         let cell = if is_bare {
             Cell { defence: UNDEFENDED.into(), ..rows.cell.clone() }
         } else {
-            self.cell(&rows.cell, setup)
+            self.cell(&rows.cell, at_step)
         };
         let sample = keys.test_rows.map_or(String::new(), |rows| format!(" of {}", rows.0));
         let attack = format!(
@@ -61,10 +61,10 @@ impl Defender<'_> {
         let cell = Cell {
             role: Role::Certificate,
             attack,
-            labels: cell.labels.and("certificate", "", &threats),
+            description: cell.description.with_part("certificate", "", &threats),
             threat: "all".into(),
             ..cell
         };
-        self.add(graph, cell, setup, Some(&clean), &rows, clean.scored().map(shard).collect()).map(drop)
+        self.add(graph, cell, at_step, Some(&clean), &rows, clean.scored().map(shard).collect()).map(drop)
     }
 }

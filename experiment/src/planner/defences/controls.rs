@@ -1,7 +1,7 @@
 //! The robust prefix again, with one part at a time made senseless.
 
-use super::{Defender, Setup};
-use crate::guard::{Back, Control};
+use super::{AtStepSize, Defender};
+use crate::guard::{Back, CONTROL_SEEDS, Control};
 use crate::job::{self, numbered};
 use crate::plan::{Cell, Role};
 use crate::planner::attacks::Undefended;
@@ -12,8 +12,6 @@ use itertools::Itertools;
 use serde_json::json;
 use std::collections::HashMap;
 
-const CONTROL_SEEDS: u64 = 5;
-
 impl Defender<'_> {
     pub(super) fn controls(
         &self,
@@ -21,7 +19,7 @@ impl Defender<'_> {
         rows: &Undefended,
         clean: &Undefended,
         defended: &Job,
-        setup: &Setup,
+        at_step: &AtStepSize,
     ) -> Result<()> {
         let seeded = itertools::iproduct!(
             [Control::RandomOffset, Control::RandomSubspace, Control::Shuffled],
@@ -29,7 +27,7 @@ impl Defender<'_> {
         );
         let mixed = [25, 50, 75].map(Control::Mixed).into_iter().filter(|_| rows.cell.attack != CLEAN);
         for control in seeded.map(|(control, seed)| control(seed)).chain(mixed).chain([1, 2, 4, 8].map(Control::Size)) {
-            let mut pipeline = setup.pipeline.clone();
+            let mut pipeline = at_step.pipeline.clone();
             if let Back::Tuned { tuning, control: own, .. } = &mut pipeline.guard.back {
                 match control {
                     Control::Size(size) => tuning.batch.0 = size,
@@ -40,13 +38,17 @@ impl Defender<'_> {
             let of_clean = of_clean.map(|(shard, input)| (numbered(job::CLEAN, &[shard]), input)).collect_vec();
             let shards =
                 self.replay(rows, &pipeline)?.into_iter().map(|shard| shard.with_all(of_clean.clone())).collect();
-            let cell = self.cell(&rows.cell, setup);
-            let cell = Cell { role: Role::Check, labels: cell.labels.and("control", "", &control), ..cell };
+            let cell = self.cell(&rows.cell, at_step);
+            let cell = Cell {
+                role: Role::DefenceControl,
+                description: cell.description.with_part("control", "", &control),
+                ..cell
+            };
             let mark = format!("{}={}", json!(control)["name"].as_str().unwrap_or(""), json!(control)["value"]);
             self.add(
                 graph,
                 cell,
-                &Setup { mark, pipeline, clean: HashMap::new(), ..*setup },
+                &AtStepSize { mark, pipeline, clean: HashMap::new(), ..*at_step },
                 Some(defended),
                 rows,
                 shards,

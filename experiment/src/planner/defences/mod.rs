@@ -7,12 +7,12 @@ mod threats;
 use super::attacks::{Attacks, Undefended};
 use super::cost;
 use super::graph::{Graph, Job, Shard};
-use super::pipeline::{Builder, Pipeline, Step};
+use super::pipeline::{Pipeline, PipelinePlanner, Step};
 use super::setting::{Setting, Victim, job_name, role_name};
 use crate::guard::Back;
 use crate::job::{self, Spec, numbered};
 use crate::methods::{StepSearch, Threat};
-use crate::plan::{Cell, Labels, Role};
+use crate::plan::{Cell, Description, Role};
 use crate::sweep::defence::{Choose, Defence, Part, StepSize};
 use crate::sweep::{CLEAN, Table};
 use anyhow::{Context, Result};
@@ -26,12 +26,10 @@ const MAX_SHARDS: usize = 32;
 
 pub fn plan<'a>(graph: &mut Graph, setting: &'a Setting, victim: &'a Victim, attacks: &mut Attacks<'a>) -> Result<()> {
     for table in &setting.sweep.defences {
-        let admitted = [victim.only, &setting.data.table.only].iter().all(|only| only.admits_pair(CLEAN, &table.name));
-        for variant in table.variants.iter().filter(|_| admitted && table.only.admits(&victim.origin)) {
-            let retrains =
-                variant.keys.parts.iter().any(|part| matches!(part, Part::Encodings(_) | Part::Augmentation(_)));
-            if !(retrains && victim.snapshot.is_some()) {
-                let defender = Defender { builder: Builder { setting, victim, name: &table.name, variant }, table };
+        for variant in table.variants.iter().filter(|_| victim.admits(setting, &table.only, CLEAN, &table.name)) {
+            if !(variant.keys.retrains() && victim.snapshot.is_some()) {
+                let defender =
+                    Defender { planner: PipelinePlanner { setting, victim, name: &table.name, variant }, table };
                 defender.plan(graph, attacks).with_context(|| table.place.clone())?;
             }
         }
@@ -40,12 +38,12 @@ pub fn plan<'a>(graph: &mut Graph, setting: &'a Setting, victim: &'a Victim, att
 }
 
 struct Defender<'a> {
-    builder: Builder<'a>,
+    planner: PipelinePlanner<'a>,
     table: &'a Table<Defence>,
 }
 
 /// A defence at one step size.
-struct Setup<'a> {
+struct AtStepSize<'a> {
     pipeline: Pipeline,
     step: Step<'a>,
     /// Its jobs on clean rows, by the undefended ones.
@@ -56,7 +54,7 @@ struct Setup<'a> {
 
 impl<'a> Defender<'a> {
     fn plan(&self, graph: &mut Graph, attacks: &mut Attacks<'a>) -> Result<()> {
-        let (keys, pipeline) = (&self.builder.variant.keys, self.builder.pipeline(graph)?);
+        let (keys, pipeline) = (&self.planner.variant.keys, self.planner.pipeline(graph)?);
         let test = self.admitted(&attacks.test);
         let (mut choices, mut given) = (Vec::new(), 0.0);
         match keys.robust().map(|robust| &robust.step_size) {
@@ -68,14 +66,14 @@ impl<'a> Defender<'a> {
             None => {}
         }
         let step = choices.first().map_or(Step::Given(given), |(_, choice)| Step::ChosenBy(choice));
-        let mut common = self.setup(graph, &pipeline, step, String::new())?;
+        let mut common = self.at_step(graph, &pipeline, step, String::new())?;
 
         // Verification alone defends nothing, so it has no cells but its certificate.
         for rows in test.iter().filter(|_| !matches!(keys.parts[..], [Part::Verify(_)])) {
             match choices.iter().skip(1).find(|(attack, _)| *attack == rows.key()) {
                 Some((_, choice)) => {
                     let mut own =
-                        self.setup(graph, &pipeline, Step::ChosenBy(choice), format!("for-{}", rows.cell.attack))?;
+                        self.at_step(graph, &pipeline, Step::ChosenBy(choice), format!("for-{}", rows.cell.attack))?;
                     self.cells(graph, attacks, &test[0], rows, &mut own)?
                 }
                 None => self.cells(graph, attacks, &test[0], rows, &mut common)?,
@@ -98,8 +96,14 @@ impl<'a> Defender<'a> {
         all.iter().filter(admits).cloned().collect()
     }
 
-    fn setup<'s>(&self, graph: &mut Graph, pipeline: &Pipeline, step: Step<'s>, mark: String) -> Result<Setup<'s>> {
-        Ok(Setup { pipeline: self.builder.at_step(graph, pipeline, step)?, step, clean: HashMap::new(), mark })
+    fn at_step<'s>(
+        &self,
+        graph: &mut Graph,
+        pipeline: &Pipeline,
+        step: Step<'s>,
+        mark: String,
+    ) -> Result<AtStepSize<'s>> {
+        Ok(AtStepSize { pipeline: self.planner.at_step(graph, pipeline, step)?, step, clean: HashMap::new(), mark })
     }
 
     /// The choice for all inputs. Or that for the clean rows, and then one for each attack, by its key.
@@ -113,11 +117,18 @@ impl<'a> Defender<'a> {
     ) -> Result<Vec<(String, Job)>> {
         let mut trials = Vec::new();
         for lr in &search.grid {
-            let setup = self.setup(graph, pipeline, Step::Given(lr.0), format!("lr={}", lr.0))?;
+            let at_step = self.at_step(graph, pipeline, Step::Given(lr.0), format!("lr={}", lr.0))?;
             let mut jobs: Vec<Job> = Vec::new();
             for rows in dev {
-                let cell = self.cell(&rows.cell, &setup);
-                jobs.push(self.add(graph, cell, &setup, jobs.first(), rows, self.replay(rows, &setup.pipeline)?)?);
+                let cell = self.cell(&rows.cell, &at_step);
+                jobs.push(self.add(
+                    graph,
+                    cell,
+                    &at_step,
+                    jobs.first(),
+                    rows,
+                    self.replay(rows, &at_step.pipeline)?,
+                )?);
             }
             trials.push(jobs);
         }
@@ -132,14 +143,14 @@ impl<'a> Defender<'a> {
                 Shard::new(Spec::Choose { search: search.clone(), attacks: group.len() - 1 }, 0.0).with_all(inputs);
             let rows = &dev[group[group.len() - 1]];
             let job = graph.add(
-                self.builder.job_name("choose", if choose == Choose::One { "" } else { &rows.cell.attack }),
+                self.planner.job_name("choose", if choose == Choose::One { "" } else { &rows.cell.attack }),
                 None,
                 vec![shard],
             )?;
             let options = search
                 .grid
                 .iter()
-                .map(|lr| Labels { variant: String::new(), settings: json!({ "defence": { "lr": lr } }) });
+                .map(|lr| Description { variant: String::new(), settings: json!({ "defence": { "lr": lr } }) });
             graph.plan.nodes[job.nodes.start].options = options.collect();
             Ok((rows.key(), job))
         };
@@ -153,46 +164,46 @@ impl<'a> Defender<'a> {
         attacks: &Attacks,
         all_clean: &Undefended,
         rows: &Undefended,
-        setup: &mut Setup,
+        at_step: &mut AtStepSize,
     ) -> Result<()> {
         let undefended_clean = rows.sample.as_deref().unwrap_or(all_clean);
-        let clean = self.clean(graph, undefended_clean, setup)?;
+        let clean = self.clean(graph, undefended_clean, at_step)?;
         let mut job = clean.clone();
         if rows.cell.attack != CLEAN {
-            let (threat, shards) = self.attack(graph, attacks, rows, &clean, setup)?;
-            let cell = Cell { threat: threat.name().into(), ..self.cell(&rows.cell, setup) };
-            job = self.add(graph, cell, setup, Some(&clean), rows, shards)?;
+            let (threat, shards) = self.attack(graph, attacks, rows, &clean, at_step)?;
+            let cell = Cell { threat: threat.name().into(), ..self.cell(&rows.cell, at_step) };
+            job = self.add(graph, cell, at_step, Some(&clean), rows, shards)?;
             if threat != Threat::Static {
                 return Ok(());
             }
         }
-        match self.builder.variant.keys.robust().filter(|robust| robust.controls) {
-            Some(_) => self.controls(graph, rows, undefended_clean, &job, setup),
+        match self.planner.variant.keys.robust().filter(|robust| robust.controls) {
+            Some(_) => self.controls(graph, rows, undefended_clean, &job, at_step),
             None => Ok(()),
         }
     }
 
-    fn clean(&self, graph: &mut Graph, rows: &Undefended, setup: &mut Setup) -> Result<Job> {
-        if let Some(job) = setup.clean.get(&rows.job.name) {
+    fn clean(&self, graph: &mut Graph, rows: &Undefended, at_step: &mut AtStepSize) -> Result<Job> {
+        if let Some(job) = at_step.clean.get(&rows.job.name) {
             return Ok(job.clone());
         }
         // Under another attack's step size, the clean rows are only that attack's reference.
-        let role = if setup.mark.is_empty() { rows.cell.role } else { Role::Sample };
+        let role = if at_step.mark.is_empty() { rows.cell.role } else { Role::Sample };
         let job = self.add(
             graph,
-            Cell { role, ..self.cell(&rows.cell, setup) },
-            setup,
+            Cell { role, ..self.cell(&rows.cell, at_step) },
+            at_step,
             None,
             rows,
-            self.replay(rows, &setup.pipeline)?,
+            self.replay(rows, &at_step.pipeline)?,
         )?;
-        setup.clean.insert(rows.job.name.clone(), job.clone());
+        at_step.clean.insert(rows.job.name.clone(), job.clone());
         Ok(job)
     }
 
     /// The defence on texts that are already made.
     fn replay(&self, rows: &Undefended, pipeline: &Pipeline) -> Result<Vec<Shard>> {
-        let (setting, guard) = (self.builder.setting, &pipeline.guard);
+        let (setting, guard) = (self.planner.setting, &pipeline.guard);
         let cost = cost::scoring(setting.facts(), setting.data.split(rows.cell.role)?, rows.count)
             * self.overhead(pipeline)?;
         let spec = |shard, shards| Spec::Defend {
@@ -218,8 +229,8 @@ impl<'a> Defender<'a> {
 
     /// What the defence costs, in plain passes.
     fn overhead(&self, pipeline: &Pipeline) -> Result<f64> {
-        let (model, split) = (self.builder.setting.facts(), self.builder.setting.data.split(Role::Test)?);
-        Ok(match (&pipeline.guard.back, self.builder.variant.keys.robust()) {
+        let (model, split) = (self.planner.setting.facts(), self.planner.setting.data.split(Role::Test)?);
+        Ok(match (&pipeline.guard.back, self.planner.variant.keys.robust()) {
             (Back::Tuned { lr: Some(0.0), .. }, _) => 0.0,
             (Back::Tuned { tuning, .. }, Some(robust)) => {
                 cost::robust_tuning(model, split, 1, &robust.collection, tuning) / cost::scoring(model, split, 1)
@@ -233,17 +244,17 @@ impl<'a> Defender<'a> {
         Shard::new(spec, cost).with(job::PREFIX, pipeline.prefix.clone()).with_all(pipeline.inputs.clone())
     }
 
-    fn cell(&self, undefended: &Cell, setup: &Setup) -> Cell {
-        let (variant, pipeline) = (self.builder.variant, &setup.pipeline);
+    fn cell(&self, undefended: &Cell, at_step: &AtStepSize) -> Cell {
+        let (variant, pipeline) = (self.planner.variant, &at_step.pipeline);
         let (mut settings, mut step_choice) = (variant.keys.settings(), None);
-        match setup.step {
+        match at_step.step {
             Step::Given(lr) if variant.keys.robust().is_some() => settings["lr"] = lr.into(),
             Step::Given(_) => {}
             Step::ChosenBy(job) => step_choice = Some(job.nodes.start),
         }
         Cell {
             defence: self.table.name.clone(),
-            labels: undefended.labels.and("defence", &variant.label, &settings),
+            description: undefended.description.with_part("defence", &variant.label, &settings),
             step_choice,
             collection: pipeline.collection.as_ref().map(|job| job.name.clone()),
             setup: pipeline.setup.clone(),
@@ -257,7 +268,7 @@ impl<'a> Defender<'a> {
         &self,
         graph: &mut Graph,
         cell: Cell,
-        setup: &Setup,
+        at_step: &AtStepSize,
         reference: Option<&Job>,
         rows: &Undefended,
         shards: Vec<Shard>,
@@ -267,13 +278,13 @@ impl<'a> Defender<'a> {
             cell.attack.split(' ').next().filter(|_| cell.role == Role::Certificate),
         );
         let role = if cell.role == Role::Certificate { "" } else { role_name(cell.role) };
-        let parts = [attack.unwrap_or(&cell.attack), &cell.defence, role, &rows.sample_name(), &setup.mark];
+        let parts = [attack.unwrap_or(&cell.attack), &cell.defence, role, &rows.sample_name(), &at_step.mark];
         let job = graph.add(
-            job_name(kind, &cell.origin, &parts, &cell.labels.variant),
-            Some(self.builder.setting.facts()),
+            job_name(kind, &cell.origin, &parts, &cell.description.variant),
+            Some(self.planner.setting.facts()),
             shards,
         )?;
-        let replay = rows.replay.map(|attack| (attack, &self.builder.victim.prefix));
+        let replay = rows.fixed_attack.map(|attack| (attack, &self.planner.victim.prefix));
         graph.add_cell(
             Cell { job: job.name.clone(), reference: reference.unwrap_or(&job).name.clone(), ..cell },
             replay,

@@ -1,6 +1,6 @@
 //! How an attack meets a defence: replayed, transferred, or querying through it.
 
-use super::{Defender, Setup};
+use super::{AtStepSize, Defender};
 use crate::job::{self, Attack, Spec, numbered};
 use crate::methods::Threat;
 use crate::plan::Role;
@@ -21,20 +21,20 @@ impl Defender<'_> {
         attacks: &Attacks,
         rows: &Undefended,
         clean: &Job,
-        setup: &Setup,
+        at_step: &AtStepSize,
     ) -> Result<(Threat, Vec<Shard>)> {
-        let (pipeline, setting) = (&setup.pipeline, self.builder.setting);
+        let (pipeline, setting) = (&at_step.pipeline, self.planner.setting);
         let (planned, tuning) = (rows.attack.as_ref().context("an attack's rows name it")?, pipeline.guard.tuning());
-        let threat = match (&planned.attack, planned.threat) {
+        let threat = match (&planned.attack, planned.threat()) {
             (_, Some(Threat::Static)) => Threat::Static,
             (Attack::Search { .. }, threat) if tuning.is_some() => threat.unwrap_or(Threat::Static),
             (Attack::Search { .. }, _) => Threat::Query,
             _ if pipeline.has_plain_prefix => Threat::Static,
-            _ => match attacks.triggers_for(graph, planned, &pipeline.prefix, self.builder.name)? {
+            _ => match attacks.triggers_for(graph, planned, &pipeline.prefix, self.planner.name)? {
                 Some(triggers) => {
                     return Ok((
                         Threat::Transfer,
-                        self.replay(&attacks.with_triggers(graph, rows, triggers, self.builder.name)?, pipeline)?,
+                        self.replay(&attacks.with_triggers(graph, rows, triggers, self.planner.name)?, pipeline)?,
                     ));
                 }
                 None => Threat::Static,
@@ -50,7 +50,7 @@ impl Defender<'_> {
             (Some(tuning), Threat::Query) => {
                 (rows.count.div_ceil(QUERIED_SHARD_ROWS), attack * tuning.batch.0 as f64 * self.overhead(pipeline)?)
             }
-            (Some(_), _) => (clean.nodes.len(), 3.0 * attack),
+            (Some(_), _) => (clean.nodes.len(), job::TRANSFER_ROUNDS as f64 * attack),
             (None, _) => (clean.nodes.len(), attack * self.overhead(pipeline)?),
         };
         let shard = |shard: usize| {

@@ -1,0 +1,87 @@
+//! The rows to classify, from a file or from standard input.
+
+use super::MOST_ROWS;
+use crate::remedies::with_column_option;
+use anyhow::{Context, Result, anyhow};
+use prefixlab_experiment::data::columns::{Column, Picker};
+use prefixlab_experiment::data::table::{self, Layout, Row};
+use prefixlab_experiment::data::{LABEL, json, text};
+use prefixlab_experiment::prediction::Texts;
+use std::io::{BufRead, BufReader};
+use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{Receiver, sync_channel};
+
+pub struct Source {
+    /// Standard input, without one.
+    pub file: Option<PathBuf>,
+    /// Such a file is read as the sweep reads it.
+    pub is_the_tasks: bool,
+    pub layout: Layout,
+    pub fields: Vec<String>,
+    /// From the command line.
+    pub columns: Vec<(String, Column)>,
+    pub task_columns: std::collections::BTreeMap<String, Column>,
+}
+
+impl Source {
+    pub fn read_in_background(self) -> Receiver<Result<Texts>> {
+        let (rows, receiver) = sync_channel(MOST_ROWS);
+        std::thread::spawn(move || {
+            self.read(&|texts| rows.send(Ok(texts)).is_ok()).or_else(|error| rows.send(Err(with_column_option(error))))
+        });
+        receiver
+    }
+
+    fn read(&self, send: &dyn Fn(Texts) -> bool) -> Result<()> {
+        let mut picker = None;
+        let mut each = |row: &mut Row| {
+            // Where columns go by position, only the label's tells a header from a row.
+            let is_by_position = |field: &String| matches!(self.task_columns.get(field), Some(Column::Position(_)));
+            let label = (self.is_the_tasks && self.fields.iter().all(is_by_position)).then(|| LABEL.to_string());
+            let wanted = || label.iter().chain(&self.fields).map(|field| self.column(field, row)).collect();
+            let picker = picker.get_or_insert_with(|| Picker::new(wanted(), self.layout.header));
+            let texts = picker.pick(row, &|_| false)?.map(|mut cells| cells.split_off(label.iter().len()));
+            Ok(if texts.is_none_or(send) { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
+        };
+        let name = self.file.as_deref().unwrap_or(Path::new("standard input"));
+        if self.is_the_tasks || table::format_by_name(name).is_some() || !self.columns.is_empty() && self.file.is_some()
+        {
+            table::for_each_row(name, &self.layout, &mut each)?;
+        } else {
+            let bytes: Box<dyn BufRead> = match &self.file {
+                Some(file) => Box::new(BufReader::new(text::unpacked(file, self.layout.encoding)?)),
+                None => Box::new(BufReader::new(text::decoded(std::io::stdin(), self.layout.encoding))),
+            };
+            let mut is_json = None;
+            for (number, line) in text::lines(bytes) {
+                let flow = line.and_then(|line| match *is_json.get_or_insert(line.trim_start().starts_with("{\"")) {
+                    true => json::in_line(&line, &mut each),
+                    false if self.fields.len() > 1 => {
+                        Err(anyhow!("the task has the fields {}; give JSON Lines or a table", self.fields.join(", ")))
+                    }
+                    false => Ok(if send(vec![line]) { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }),
+                });
+                if flow.with_context(|| format!("{}, line {number}", name.display()))?.is_break() {
+                    break;
+                }
+            }
+        }
+        picker.map_or(Ok(()), |picker| picker.finish(name))
+    }
+
+    /// As the command line says, or under the field's own name if the first row has that, or as in the task's files.
+    fn column(&self, field: &String, first: &Row) -> (String, Column) {
+        let is_named = first
+            .names
+            .iter()
+            .copied()
+            .chain(first.cells.iter().map(table::Cell::text))
+            .any(|name| name.trim().eq_ignore_ascii_case(field));
+        let given = self.columns.iter().find(|(own, _)| own == field).map(|(_, column)| column);
+        // A position says nothing about another file.
+        let applies = |column: &&Column| self.is_the_tasks || (!is_named && matches!(column, Column::Name(_)));
+        let column = given.or(self.task_columns.get(field).filter(applies)).cloned();
+        (field.clone(), column.unwrap_or_else(|| Column::Name(field.clone())))
+    }
+}
