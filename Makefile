@@ -6,10 +6,11 @@ TORCH ?= $(shell if [ -e .tools/libtorch/full ] || nvidia-smi -L >/dev/null 2>&1
 
 TORCH_full := torch==2.11.0
 TORCH_small := --no-deps $(TORCH_full) nvidia-cuda-cupti==13.0.85 nvidia-cuda-runtime==13.0.96
+DENY := 0.19.0
 CARGO_FLAGS := --release --workspace --locked
 export LIBTORCH := $(CURDIR)/.tools/libtorch/torch
 
-.PHONY: build demo test lint bench wheel check-wheel
+.PHONY: build demo test lint licences bench wheel check-wheel
 
 build: .tools/libtorch/$(TORCH)
 	cargo build $(CARGO_FLAGS)
@@ -27,6 +28,9 @@ lint: .tools/libtorch/$(TORCH) .tools/lint/installed
 	.tools/lint/bin/ruff format --check bench examples python tests/installed
 	.tools/lint/bin/ruff check bench examples python tests/installed
 	.tools/lint/bin/mypy bench examples python
+
+licences: .tools/deny/bin/cargo-deny
+	$< --locked check licenses sources
 
 wheel: .tools/build/installed
 	rm -rf dist
@@ -55,6 +59,11 @@ demo/test.jsonl: examples/demo_data.py
 	rm -rf .tools/libtorch
 	$(PYTHON) -m pip install --quiet --no-compile --target .tools/libtorch $(TORCH_$(@F))
 	touch $@
+
+# conda-forge's build saves several minutes of compiling.
+.tools/deny/bin/cargo-deny:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/deny --channel conda-forge cargo-deny=$(DENY) \
+		|| cargo install --locked --root .tools/deny cargo-deny@$(DENY)
 
 PACKAGES_peer := $(TORCH_full) transformers==5.27.1 peft==0.22.0 safetensors
 PACKAGES_build := hatchling

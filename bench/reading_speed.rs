@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use itertools::{Itertools, iproduct};
-use prefixlab_experiment::plan::{Cell, Labels, Origin, Plan, Role, json};
+use prefixlab_experiment::plan::{Cell, Description, Origin, Plan, Role, json};
 use prefixlab_experiment::report::{Prediction, Report};
 use prefixlab_proto::{CHUNK_BYTES, Client, from_worker::Message};
 use prefixlab_tests::Project;
@@ -62,7 +62,7 @@ fn plan() -> Plan {
                 origin: Origin { model: "m".into(), task: format!("t{task}"), seed, prefix: format!("p{prefix}") },
                 attack: if attack == 0 { "clean".into() } else { format!("a{attack}") },
                 defence: defence.into(),
-                labels: Labels { variant: String::new(), settings: settings.clone() },
+                description: Description { variant: String::new(), settings: settings.clone() },
                 threat: "static".into(),
                 reference: job(0),
                 ..Cell::default()

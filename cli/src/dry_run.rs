@@ -4,10 +4,11 @@ use crate::crew::Crew;
 use crate::output;
 use crate::prepare::Prepared;
 use anyhow::Result;
-use itertools::Itertools;
 use prefixlab_coordinator::{reader::Place, store::Table};
 use prefixlab_devices::{Precision, Slot};
+use prefixlab_experiment::plan::Node;
 use prefixlab_report::format::{Format, duration};
+use prefixlab_report::grouped;
 use std::collections::HashMap;
 
 /// Operations per second to assume until a lab has timed the device. They are rough, and the output says so.
@@ -32,17 +33,22 @@ pub async fn print(prepared: &Prepared, place: &Place, crew: &Crew) -> Result<()
         seconds.push(if reused.is_some() { 0.0 } else { node.cost / rate(&node.kind) });
         ends.push(seconds[ends.len()] + node.dependencies().map(|other| ends[other]).fold(0.0, f64::max));
     }
-    let mut table =
-        Table { columns: ["job", "shards", "reused", "estimate"].map(String::from).into(), rows: Vec::new() };
-    for (job, nodes) in &(0..plan.nodes.len()).chunk_by(|&node| &plan.nodes[node].job) {
-        let nodes = nodes.collect_vec();
-        let reused = nodes.iter().filter(|&&node| prepared.reused[node].is_some()).count();
-        let estimate =
-            if reused == nodes.len() { String::new() } else { duration(nodes.iter().map(|&node| seconds[node]).sum()) };
-        table.rows.push(vec![job.as_str().into(), nodes.len().into(), reused.into(), estimate.into()]);
-    }
-    let jobs = table.rows.len();
-    output::print(table, Format::Table)?;
+    let table = |heading: &str, groups: Vec<Vec<usize>>, name: fn(&Node) -> &str| {
+        let rows = groups.iter().map(|nodes| {
+            let reused = nodes.iter().filter(|&&node| prepared.reused[node].is_some()).count();
+            let estimate = (reused < nodes.len()).then(|| duration(nodes.iter().map(|&node| seconds[node]).sum()));
+            vec![name(&plan.nodes[nodes[0]]).into(), nodes.len().into(), reused.into(), estimate.into()]
+        });
+        Table { columns: [heading, "shards", "reused", "estimate"].map(String::from).into(), rows: rows.collect() }
+    };
+    let by_job = table("job", grouped(0..plan.nodes.len(), |&node| &plan.nodes[node].job), |node| &node.job);
+    let jobs = by_job.rows.len();
+    output::print(by_job, Format::Table)?;
+    output::say("")?;
+    output::print(
+        table("kind", grouped(0..plan.nodes.len(), |&node| &plan.nodes[node].kind), |node| &node.kind),
+        Format::Table,
+    )?;
 
     let (reused, workers) = (prepared.reused.iter().flatten().count(), crew.devices.len());
     let total = ends.into_iter().fold(seconds.iter().sum::<f64>() / workers as f64, f64::max);

@@ -89,6 +89,7 @@ pub async fn slurm(place: &Place, options: SlurmOptions) -> Result<Ending> {
     let mut pool = Pool::new(options.max_workers.into(), &worker, &text(&logs)?, options.sbatch, options.poll).await?;
 
     let mut stop = Stop::listen()?;
+    note!("keeping up to {} workers in Slurm's queue while there is work", options.max_workers);
     let ending = loop {
         match status().await {
             Ok(status) if options.until_done && status.sweeps.iter().all(|sweep| sweep.ended) => {

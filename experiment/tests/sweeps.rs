@@ -93,7 +93,7 @@ fn test_cells(plan: &Plan) -> Vec<String> {
     let cells = plan.cells.iter().filter(|cell| cell.role == Role::Test);
     cells
         .map(|it| {
-            format!("{} {} {} {} {}", it.origin.seed, it.origin.prefix, it.attack, it.defence, it.labels.variant)
+            format!("{} {} {} {} {}", it.origin.seed, it.origin.prefix, it.attack, it.defence, it.description.variant)
                 .trim()
                 .into()
         })
@@ -128,7 +128,7 @@ fn lists_are_axes_and_only_narrows() {
 fn recipes_fill_in_the_defaults_and_each_can_be_overridden() {
     let plan = plan("[prefixes.standard]\n[prefixes.adversarial]\nrecipe = 'paper'\nball = 'sentence'\nmax_steps = 7");
     let settings = |training: usize, keys: &[&str]| {
-        json!(keys.iter().map(|key| &plan.trainings[training].labels.settings["prefix"][key]).collect::<Vec<_>>())
+        json!(keys.iter().map(|key| &plan.trainings[training].description.settings["prefix"][key]).collect::<Vec<_>>())
     };
     let keys = ["parameters", "loss", "lr", "batch", "epochs", "dropout", "keep", "clip"];
     assert_eq!(settings(0, &keys), json!(["direct", "labels", 0.01, 16, 5, false, "best", 1.0]));

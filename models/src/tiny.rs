@@ -24,12 +24,23 @@ pub struct Tiny {
     pub inner: usize,
     pub heads: usize,
     pub positions: usize,
+    /// The embeddings are padded to so many tokens, if the tokenizer has fewer.
+    pub least_vocabulary: usize,
     pub seed: u64,
 }
 
 impl Default for Tiny {
     fn default() -> Tiny {
-        Tiny { architecture: "gpt2", layers: 3, width: 48, inner: 192, heads: 2, positions: 128, seed: 1 }
+        Tiny {
+            architecture: "gpt2",
+            layers: 3,
+            width: 48,
+            inner: 192,
+            heads: 2,
+            positions: 128,
+            least_vocabulary: 0,
+            seed: 1,
+        }
     }
 }
 
@@ -37,17 +48,18 @@ impl Tiny {
     /// Writes a folder like the one that `save_pretrained` leaves.
     pub fn write(&self, folder: &Path) -> Result<()> {
         fs::create_dir_all(folder)?;
-        let vocabulary = write_tokenizer(&folder.join("tokenizer.json"), self.architecture != "gpt2")?;
+        let tokens = write_tokenizer(&folder.join("tokenizer.json"), self.architecture != "gpt2")?;
+        let vocabulary = tokens.max(self.least_vocabulary);
         let llama = json!({
             "model_type": self.architecture, "num_hidden_layers": self.layers, "hidden_size": self.width,
             "intermediate_size": self.inner, "num_attention_heads": 2 * self.heads, "num_key_value_heads": self.heads,
             "head_dim": 20, "max_position_embeddings": self.positions, "vocab_size": vocabulary,
-            "eos_token_id": [vocabulary - 1], "attention_dropout": 0.1,
+            "eos_token_id": [tokens - 1], "attention_dropout": 0.1,
         });
         let gpt2 = json!({
             "model_type": "gpt2", "n_layer": self.layers, "n_head": self.heads, "n_embd": self.width,
             "n_inner": self.inner,
-            "n_positions": self.positions, "vocab_size": vocabulary, "eos_token_id": vocabulary - 1,
+            "n_positions": self.positions, "vocab_size": vocabulary, "eos_token_id": tokens - 1,
         });
         fs::write(folder.join("config.json"), if self.architecture == "gpt2" { gpt2 } else { llama }.to_string())?;
 

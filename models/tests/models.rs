@@ -64,7 +64,7 @@ fn triggers_may_not_hold_special_tokens_or_banned_words() {
 fn labels_that_start_alike_leave_room_for_all_their_tokens() {
     let task = task(tiny::TEMPLATE, ["really awful", "really quite great"]);
     let encoder = Encoder::new(&MODEL.1, &task, 10, Answer::Marker).unwrap();
-    assert!(encoder.reads_whole_labels());
+    assert!(prefixlab_models::start_alike(&encoder.labels));
     assert_eq!(encoder.encode(&"movie ".repeat(2000), &[], &[]).unwrap().ids.len(), 1024 - 10 - 3);
 }
 

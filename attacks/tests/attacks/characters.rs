@@ -1,6 +1,6 @@
 use super::*;
 use prefixlab_attacks::typos::mistype;
-use prefixlab_attacks::viper::{disguise, table};
+use prefixlab_attacks::{look_alikes::table, viper::disguise};
 use unicode_normalization::{UnicodeNormalization, char::is_combining_mark};
 
 #[test]

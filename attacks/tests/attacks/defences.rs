@@ -38,6 +38,14 @@ fn the_corrector_mends_typos_splits_and_accents_and_leaves_known_words() {
 }
 
 #[test]
+fn only_latin_letters_lose_their_marks() {
+    assert_eq!(without_accents("naïve cafe\u{301}\u{323} ﬁlm"), "naive cafe film");
+    for text in ["किताब अच्छी है", "ガイド", "хороший", "좋은 영화"] {
+        assert_eq!(without_accents(text), text);
+    }
+}
+
+#[test]
 fn look_alikes_turn_latin_and_other_scripts_stay() {
     assert_eq!(without_look_alikes("a g\u{43e}\u{43e}d ƒílm, 很好"), "a good film, 很好");
     assert_eq!(without_look_alikes("ĝŕéáţ"), "great");

@@ -20,6 +20,22 @@ fn the_one_word_that_matters_is_changed_first_and_alone() {
 }
 
 #[test]
+fn a_bug_that_fools_the_victim_counts_even_if_the_gold_label_gains() {
+    struct ThreeClasses;
+    impl Victim for ThreeClasses {
+        fn probabilities(&mut self, queries: &[Query], _: Progress) -> Result<Vec<Vec<f32>>> {
+            Ok(vec![vec![0.42, 0.5, 0.08]; queries.len()])
+        }
+    }
+    let example = Example { row: 1, label: 0, text: "superb".into(), others: Vec::new() };
+    let clean = [Scored { example, attack: None, probabilities: vec![0.4, 0.3, 0.3], cut: false }];
+    let synonyms = Synonyms::load();
+    let search = async |oracle: &Oracle| textbugger::search(oracle, "superb", &synonyms, 1).await;
+    let rows = attack(&mut ThreeClasses, Pool::new(&clean, None, false), search, &|_| Ok(())).unwrap();
+    assert_eq!(outcome(&rows[0]).status, Status::Success);
+}
+
+#[test]
 fn rows_share_the_victims_calls_and_repeats_are_scored_once() {
     let (rows, victim) = run(Kind::TextBugger, &["the quick brown foxes jumped"; 40], |_| 0.9, None);
     assert_eq!(victim.calls, 1 + 5);

@@ -40,12 +40,8 @@ fn keys_and_values_of_real_tokens_act_as_a_prefix() {
         let none = world.random_prefix(1, 1).keys_values;
         let bare = |tokens| Sequence { tokens, context: 0..0, reads: 1 };
 
-        let pack = Pack::all(&[bare(&start)], Sharing::Nothing, model.runtime).next().unwrap();
-        let keys_values = model.forward(&pack, &none, Pass { keep_keys_values: true, ..model.whole() }).keys_values;
-        let prefix = Prefix {
-            keys_values: Tensor::stack(&keys_values, 1).narrow(0, 0, start.len() as i64),
-            answer: Answer::Marker,
-        };
+        let prefix =
+            Prefix { keys_values: prefixlab_engine::prefix::keys_values_of(model, &start), answer: Answer::Marker };
 
         let joined: Vec<Vec<u32>> = ids(&rows).iter().map(|ids| [&start, *ids].concat()).collect();
         let plain = joined.iter().map(|ids| classifier.logits(&none, &[bare(ids)], &quiet).unwrap());

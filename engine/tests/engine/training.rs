@@ -1,9 +1,10 @@
 use super::*;
 use prefixlab_engine::classifier::Classifier;
+use prefixlab_engine::pack::Sequence;
 use prefixlab_engine::training::{Trainee, Trainer};
 use prefixlab_experiment::digest::Digest;
 use prefixlab_experiment::job::Member;
-use prefixlab_experiment::methods::{Ball, Keep, Loss, Parameters, Pgd, Training};
+use prefixlab_experiment::methods::{Ball, Keep, Loss, Parameters, Pgd, Start, Training};
 use prefixlab_experiment::report::TrainingRecord;
 use std::cell::Cell;
 
@@ -12,6 +13,7 @@ pub fn settings() -> Training {
         length: 4,
         answer: Answer::Marker,
         parameters: Parameters::Direct,
+        start: Start::Random,
         loss: Loss::Labels,
         lr: 0.1,
         epsilon: 1e-8,
@@ -81,6 +83,29 @@ fn both_recipes_learn_the_task_and_leave_the_model_as_it_was() {
         assert_eq!(record.dev_accuracy, Some(best));
     }
     assert!(dev_logits(&world, &world.random_prefix(4, 1)).equal(&before));
+}
+
+#[test]
+fn a_prefix_that_starts_from_the_prompt_first_acts_as_that_text() {
+    for world in World::of_each_family(Kernels::Cpu, Precision::F32) {
+        let end = world.model.config.end_of_text;
+        let start = (world.model.config.family != prefixlab_models::Family::Gpt2).then_some(end);
+        let words = world.tokenizer.encode(" is this negative or positive ? negative positive").unwrap();
+        let once: Vec<u32> = start.into_iter().chain(words).collect();
+        let text = [&[end], &once[..], &once[..2]].concat();
+        let training =
+            Training { start: Start::Prompt, length: text.len(), lr: 1e-12, max_steps: Some(1), ..settings() };
+        let (prefix, _) = train(&world, 1, training);
+
+        let (rows, classifier) = (world.rows(40, 2), Classifier::new(&world.model, &world.encoder().labels));
+        let joined: Vec<Vec<u32>> = ids(&rows).iter().map(|ids| [&text, *ids].concat()).collect();
+        let bare: Vec<_> = joined.iter().map(|tokens| Sequence { tokens, context: 0..0, reads: 1 }).collect();
+        assert_close(
+            &dev_logits(&world, &prefix),
+            &classifier.logits(&prefix.keys_values, &bare, &quiet).unwrap(),
+            1e-5,
+        );
+    }
 }
 
 #[test]

@@ -142,6 +142,8 @@ impl Inputs<'_> {
             };
             let (train, dev) =
                 (data::sample(&of_class(data.train()?)?, search.rows, data.data_seed), of_class(data.dev()?)?);
+            let per_class = self.variant.keys.dev_rows.map(|rows| rows.0.div_ceil(data.task.labels.len()));
+            let dev = per_class.map_or_else(|| dev.clone(), |rows| data::sample(&dev, rows, data.data_seed));
             let spec = Spec::FindTrigger { task: setting.task(), seed: victim.origin.seed, search: search.clone() };
             let shard =
                 Shard::new(spec, cost::trigger_search(setting.facts(), data.train()?, search, train.len(), dev.len()))

@@ -143,7 +143,8 @@ impl<'a> Attacks<'a> {
         let mut all = vec![self.clean_once(graph, &Rows::of(self.setting.data, role, None)?)?];
         for planned in self.planned.clone() {
             let PlannedAttack { table, variant, .. } = *planned;
-            let rows = Rows::of(self.setting.data, role, variant.keys.test_rows)?;
+            let size = variant.keys.dev_rows.filter(|_| role == Role::Dev).or(variant.keys.test_rows);
+            let rows = Rows::of(self.setting.data, role, size)?;
             let inputs = Inputs { setting: self.setting, victim: self.victim, name: &table.name, variant };
             let Some(by_shard) = inputs.by_shard(graph, &rows).with_context(|| table.place.clone())? else { continue };
             let clean = self.clean_once(graph, &rows)?;

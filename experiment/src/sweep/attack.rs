@@ -22,6 +22,8 @@ pub struct AttackKeys {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub test_rows: Option<Count>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub dev_rows: Option<Count>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub threat: Option<Threat>,
     #[serde(skip_serializing_if = "Position::is_start")]
     pub position: Position,
@@ -58,6 +60,8 @@ pub enum Method {
 struct Sampling {
     /// Attacks a seeded sample of so many test rows.
     test_rows: Option<Count>,
+    /// The same for the dev rows on which a step size or a trigger is chosen.
+    dev_rows: Option<Count>,
     /// The default is "query" against a defence with no batch state, and "static" against the robust prefix.
     threat: Option<Threat>,
 }
@@ -192,7 +196,7 @@ pub(super) fn keys_for(method: &Listed<Method>) -> Vec<Properties> {
 pub(super) fn decode(name: &str, mut keys: Keys) -> Result<AttackKeys> {
     let &Listed { name: method, read, .. } = Listed::find(METHODS, name, &mut keys)?;
     let (whole, is_search) = (keys.clone(), is_search(method));
-    let Sampling { mut test_rows, threat } = keys.group()?;
+    let Sampling { mut test_rows, dev_rows, threat } = keys.group()?;
     let Budget { mut max_queries } = if is_search { keys.group()? } else { Budget::default() };
     let Placing { position } = if method == "uat" { keys.group()? } else { Placing::default() };
     if !is_search && threat.is_some_and(|threat| threat != Threat::Static) {
@@ -204,7 +208,7 @@ pub(super) fn decode(name: &str, mut keys: Keys) -> Result<AttackKeys> {
     if threat == Some(Threat::Query) {
         (test_rows, max_queries) = (test_rows.or(Some(Count(100))), max_queries.or(Some(Count(500))));
     }
-    Ok(AttackKeys { method: read(keys)?, max_queries, test_rows, threat, position })
+    Ok(AttackKeys { method: read(keys)?, max_queries, test_rows, dev_rows, threat, position })
 }
 
 fn text_bugger(keys: Keys) -> Result<Method> {

@@ -114,20 +114,19 @@ pub(super) fn read(name: &str, mut keys: Keys) -> Result<PrefixTable> {
 }
 
 fn decode(name: &str, mut keys: Keys) -> Result<PrefixKeys> {
-    let adversary = match keys.method(name, &["standard", "adversarial", "file"])? {
+    let pgd: Option<PgdKeys> = match keys.method(name, &["standard", "adversarial", "file"])? {
         "file" => return Ok(PrefixKeys::File(keys.last_group()?)),
-        "adversarial" => {
-            let PgdKeys { pgd_steps, pgd_step_size, radius, ball } = keys.group()?;
-            Some(Pgd {
-                pgd_steps: pgd_steps.map_or(10, |steps| steps.0),
-                pgd_step_size: pgd_step_size.map_or(1.25, |size| size.0),
-                radius: radius.map_or(5.0, |radius| radius.0),
-                ball: ball.unwrap_or(Ball::Word),
-            })
-        }
+        "adversarial" => Some(keys.group()?),
         _ => None,
     };
-    let training = TrainingKeys { adversary, ..keys.clone().last_group()? };
+    let mut training: TrainingKeys = keys.clone().last_group()?;
+    training.adversary = pgd.map(|PgdKeys { pgd_steps, pgd_step_size, radius, ball }| Pgd {
+        pgd_steps: pgd_steps.map_or(10, |steps| steps.0),
+        pgd_step_size: pgd_step_size.map_or(1.25, |size| size.0),
+        // The paper's is longer than an embedding, and leaves nothing of the text to learn from.
+        radius: radius.map_or(training.recipe.pick(0.05, 5.0), |radius| radius.0),
+        ball: ball.unwrap_or(Ball::Word),
+    });
     if training.start == Some(Start::Prompt) && training.parameters() == Parameters::Network {
         return Err(
             keys.error("start", r#"a network starts at random; remove `start`, or set `parameters = "direct"`"#)

@@ -91,6 +91,12 @@ fn a_defence_that_answers_at_random_is_shown_as_useless() {
     let grid = project.run().out;
     let line = |name| grid.lines().find(|line| line.contains(name)).unwrap();
     assert!(line("coin").contains("useless") && !line("spellcheck").contains("useless"), "{grid}");
+    assert!(project.expect(0, "results --defence coin").out.contains("useless"));
+
+    // A defence is not to blame for a prefix that is at chance itself.
+    project.edit("s.toml", "lr = 0.1", "lr = 1e-9");
+    assert!(!project.run().out.contains("useless"));
+    assert!(!project.expect(0, "results --defence coin").out.contains("useless"));
 }
 
 #[test]
@@ -150,6 +156,46 @@ fn adaptive_attacks_on_a_robust_prefix_and_its_controls() {
         json!([["mixed", 3], ["random-offset", 5], ["random-subspace", 5], ["shuffled", 5], ["size", 4]])
     );
     assert!(project.expect(0, "results --controls").out.contains("Under replayed"));
+}
+
+#[test]
+fn controls_keep_sweeps_and_attack_variants_apart_and_always_meet_their_clean_rows() {
+    let project = run("
+        [attacks.typos]
+        rate = [0.5, 1]
+        [defences.robust]
+        method = 'robust-prefix'
+        lr = 0.05
+        steps = 1
+        controls = true
+    ");
+    project.edit("s.toml", "seed = 1", "name = 'again'");
+    project.run();
+    let table = project.expect(0, "results --controls --attack typos").out;
+    for (sweep, attack) in itertools::iproduct!(["s", "again"], ["clean", "typos rate=0.5", "typos rate=1"]) {
+        let start = format!("{sweep}, model, toy, standard + robust ");
+        let is_own = |line: &&str| line.strip_prefix(&start).is_some_and(|rest| rest.trim_start().starts_with(attack));
+        assert_eq!(table.lines().filter(is_own).count(), 1, "{sweep}, {attack}:\n{table}");
+    }
+}
+
+#[test]
+fn an_attack_takes_its_own_counts_of_dev_and_test_rows_and_a_table_may_exclude_itself() {
+    let project = run("
+        [attacks.textbugger]
+        test_rows = 20
+        dev_rows = 6
+        [attacks.pwws]
+        only = { attack = 'textbugger' }
+        [defences.robust-prefix]
+        grid = [0.05]
+        [defences.never]
+        method = 'robust-prefix'
+        only = { defence = 'none' }
+    ");
+    let sizes = |view| project.query(&format!("SELECT DISTINCT attack, rows FROM {view} WHERE attack <> 'clean'"));
+    assert_eq!((sizes("results"), sizes("step_sizes")), (json!([["textbugger", 20]]), json!([["textbugger", 6]])));
+    assert_eq!(project.query("SELECT DISTINCT defence FROM results"), json!([["none"], ["robust-prefix"]]));
 }
 
 #[test]

@@ -1,9 +1,11 @@
 //! Lab folders that travel: bundles, and those that earlier versions wrote.
 
 use super::EVERYTHING;
+use prefixlab_experiment::digest::Digest;
 use prefixlab_tests::{Project, binary};
 use serde_json::json;
-use std::{fs, path::Path};
+use std::fs;
+use std::path::{Path, PathBuf};
 
 fn all_bytes(folder: &Path) -> String {
     let files = walkdir::WalkDir::new(folder)
@@ -73,28 +75,72 @@ fn a_bundle_holds_one_sweep_and_no_secret_and_opens_anywhere() {
     }
 }
 
-/// `labs/N` was written by the released prefixlab whose format was N, and `labs/N.json` is what that one read from it.
+fn labs() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("labs")
+}
+
+/// A copy of `labs/N`, which the prefixlab of that format wrote, once it is seen to hold all that that one read from it.
+fn opened(format: usize) -> Project {
+    let (project, lab) = (Project::default(), labs().join(format.to_string()));
+    assert!(project.program("cp").arg("-r").arg(&lab).arg("lab").status().unwrap().success());
+    let expected = flate2::read::GzDecoder::new(fs::File::open(lab.with_extension("json.gz")).unwrap());
+    let expected: serde_json::Map<_, _> = serde_json::from_reader(std::io::BufReader::new(expected)).unwrap();
+    for (sql, rows) in &expected {
+        assert_eq!(project.query(sql), *rows, "{sql}");
+    }
+    project
+}
+
+fn formats() -> impl Iterator<Item = usize> {
+    (0..).take_while(|format| labs().join(format!("{format}")).exists())
+}
+
 #[test]
 fn every_released_format_opens_whole() {
-    let labs = Path::new(env!("CARGO_MANIFEST_DIR")).join("labs");
-    for format in ["1"] {
-        let project = Project::default();
-        assert!(project.program("cp").arg("-r").arg(labs.join(format)).arg("lab").status().unwrap().success());
-        let expected: serde_json::Map<_, _> =
-            serde_json::from_slice(&fs::read(labs.join(format!("{format}.json"))).unwrap()).unwrap();
-        for (sql, rows) in &expected {
-            assert_eq!(project.query(sql), *rows, "{sql}");
-        }
-        let recounted =
-            "SELECT count(*), sum(abs(macro_f1 - (SELECT avg(f1) FROM classes c WHERE c.job = r.job)) < 1e-9
-            AND correct = (SELECT sum(correct) FROM classes c WHERE c.job = r.job)) FROM results r";
-        assert_eq!(project.query(recounted), json!([[12, 12]]));
+    for format in formats() {
+        let project = opened(format);
+        let recounted = "
+            SELECT min(abs(macro_f1 - (SELECT avg(f1) FROM classes c WHERE c.job = r.job)) < 1e-9
+                AND correct = (SELECT sum(correct) FROM classes c WHERE c.job = r.job)) FROM results r";
+        assert_eq!(project.value(recounted), 1);
         for command in
             ["results", "results --compare robust none", "results --examples", "cost", "report", "export --bundle b"]
         {
             project.expect(0, command);
         }
-        let status = project.expect(0, "status").out;
-        assert!(status.contains("22 of 22 shards done"), "{status}");
+        let (status, shards) = (
+            project.expect(0, "status").out,
+            project.value("SELECT count(*) FROM nodes WHERE revision = (SELECT max(id) FROM revisions)"),
+        );
+        assert!(status.contains(&format!("{shards} of {shards} shards done")), "{status}");
     }
+}
+
+#[test]
+fn a_lab_of_format_1_still_predicts_and_exports() {
+    let project = opened(1);
+    for artifact in fs::read_dir(project.path("lab/artifacts")).unwrap().map(Result::unwrap) {
+        assert_eq!(artifact.file_name(), *Digest::of_file(&artifact.path()).unwrap().to_string());
+    }
+    let stored = "SELECT text, predicted FROM predictions WHERE (prefix, attack, defence) = ('standard', 'clean', 'none') ORDER BY row";
+    let (texts, labels): (Vec<String>, Vec<String>) =
+        serde_json::from_value::<Vec<_>>(project.query(stored)).unwrap().into_iter().unzip();
+    project.write("texts", texts.join("\n"));
+    let printed = project.expect(0, "predict texts --prefix standard --threads 1").out;
+    let predicted =
+        printed.lines().map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap()["label"].take());
+    assert_eq!(predicted.collect::<serde_json::Value>(), json!(labels));
+    project.expect(0, "export --prefix standard");
+    assert!(project.path("adapter/manifold.safetensors").is_file());
+}
+
+#[tokio::test]
+async fn todays_format_has_its_lab() {
+    let newest = labs().join(format!("{}/results.db", formats().last().unwrap()));
+    let options = sqlx::sqlite::SqliteConnectOptions::new().filename(newest).immutable(true);
+    let mut database = sqlx::ConnectOptions::connect(&options).await.unwrap();
+    let applied: u32 =
+        sqlx::query_scalar("SELECT count(*) FROM _sqlx_migrations").fetch_one(&mut database).await.unwrap();
+    let migrations = fs::read_dir(labs().join("../../migrations")).unwrap().count();
+    assert_eq!(applied as usize, migrations, "a new migration makes a new format; CONTRIBUTING.md says what to do");
 }

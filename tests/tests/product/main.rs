@@ -3,6 +3,7 @@
 mod attacks;
 mod commands;
 mod defences;
+mod docs;
 mod explain;
 mod labs;
 mod own_data;

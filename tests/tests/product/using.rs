@@ -32,6 +32,11 @@ fn predict_gives_a_file_the_predictions_of_its_cells() {
     }
     project.write("new.csv", "id,Review\n1,=1+1\n2,\"two\nlines\"\n");
     assert!(project.expect(2, "predict new.csv --seed 1").err.contains("no column `text`"));
+    assert!(project.expect(2, "predict new.csv --seed 1 --column txet=review").err.contains("fields are: text"));
+    project.write("new/test.jsonl", "{\"text\": \"a lovely movie\"}\n");
+    assert_eq!(project.expect(0, "predict new/test.jsonl --seed 1").out.lines().count(), 1);
+    project.write("latin.csv", b"text\ncaf\xe9\n");
+    assert!(project.expect(2, "predict latin.csv --seed 1").err.contains("as in --encoding windows-1252"));
     let csv = project.expect(0, "predict new.csv --seed 1 --column text=review --format csv").out;
     assert!(
         csv.starts_with("row,label,confidence,text,p(negative),p(positive)\n1,")
@@ -75,6 +80,18 @@ fn predict_answers_while_its_input_is_still_open() {
                 && String::from_utf8_lossy(&ended.stderr).contains(&format!("line {}", sent + 2))
         );
     }
+}
+
+#[test]
+fn predict_runs_another_labs_program_only_if_allowed() {
+    let project = Project::default();
+    project.write("strip_repeats.py", include_str!("../../../examples/strip_repeats.py"));
+    project.sweep(&format!("{QUICK}[defences.command]\ncommand = 'python3 strip_repeats.py'"));
+    project.run();
+    let _server = project.serve("");
+    let remote = "predict test.jsonl --defence command --threads 1 --access lab/access.toml";
+    assert!(project.expect(2, remote).err.contains("pass --allow-commands"));
+    assert_eq!(project.expect(0, &format!("{remote} --allow-commands")).out.lines().count(), 150);
 }
 
 #[test]
