@@ -63,7 +63,7 @@ impl<'a> Draft<'a> {
         draft
     }
 
-    pub fn is_rebuilt(&self) -> bool {
+    pub(crate) fn is_rebuilt(&self) -> bool {
         self.layout != Layout::Original
     }
 

@@ -6,7 +6,7 @@ use crate::prepare::Prepared;
 use anyhow::Result;
 use prefixlab_coordinator::{reader::Place, store::Table};
 use prefixlab_devices::{Precision, Slot};
-use prefixlab_experiment::plan::Node;
+use prefixlab_experiment::plan::{Input, Node, Plan};
 use prefixlab_report::format::{Format, duration};
 use prefixlab_report::grouped;
 use std::collections::HashMap;
@@ -28,10 +28,10 @@ pub async fn print(prepared: &Prepared, place: &Place, crew: &Crew) -> Result<()
     };
     let rate = |kind: &str| measured.get(kind).or(measured.get("")).copied().unwrap_or(assumed);
 
-    let (mut seconds, mut ends) = (Vec::new(), Vec::<f64>::new());
-    for (node, reused) in plan.nodes.iter().zip(&prepared.reused) {
-        seconds.push(if reused.is_some() { 0.0 } else { node.cost / rate(&node.kind) });
-        ends.push(seconds[ends.len()] + node.dependencies().map(|other| ends[other]).fold(0.0, f64::max));
+    let (mut seconds, mut ends, originals) = (Vec::new(), Vec::<f64>::new(), originals(plan));
+    for (index, (node, reused)) in plan.nodes.iter().zip(&prepared.reused).enumerate() {
+        seconds.push(if reused.is_some() || originals[index] != index { 0.0 } else { node.cost / rate(&node.kind) });
+        ends.push(seconds[index] + node.dependencies().map(|other| ends[originals[other]]).fold(0.0, f64::max));
     }
     let table = |heading: &str, groups: Vec<Vec<usize>>, name: fn(&Node) -> &str| {
         let rows = groups.iter().map(|nodes| {
@@ -62,6 +62,20 @@ pub async fn print(prepared: &Prepared, place: &Place, crew: &Crew) -> Result<()
         duration(total),
         crew.kind()
     ))
+}
+
+/// For each node, the first that will have the same key. Two defences may well try the same step sizes.
+fn originals(plan: &Plan) -> Vec<usize> {
+    let (mut first, mut originals) = (HashMap::new(), Vec::new());
+    for node in &plan.nodes {
+        let inputs = node.inputs.iter().map(|(name, input)| match input {
+            Input::Artifact(digest) => (name, Some(*digest), None),
+            Input::Output { node, name: output } => (name, None, Some((originals[*node], output))),
+        });
+        let identity = (&node.spec, inputs.collect::<Vec<_>>());
+        originals.push(*first.entry(identity).or_insert(originals.len()));
+    }
+    originals
 }
 
 /// By kind of job, and under the empty name for all kinds together.

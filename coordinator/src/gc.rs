@@ -16,6 +16,7 @@ pub fn needed(options: GcOptions) -> Sql {
         used AS (SELECT w.outputs, w.checkpoint, k.latest FROM kept k JOIN nodes n ON n.revision = k.id JOIN work w ON w.id = n.work)
         SELECT digest FROM uploads WHERE revision IN (SELECT id FROM kept)
         UNION SELECT output.value FROM used, json_each(used.outputs) output
+        UNION SELECT plan FROM revisions JOIN _revisions USING (id) WHERE latest
         UNION SELECT checkpoint FROM used WHERE latest");
     Sql { text, parameters: vec![options.earlier_revisions.to_string()] }
 }

@@ -79,17 +79,17 @@ impl Place {
         Ok(Scheduler::resume(Limits::default(), past).0.status(sweep))
     }
 
-    pub async fn collect_garbage(&self, collection: GcOptions) -> Result<Collected> {
+    pub async fn collect_garbage(&self, options: GcOptions) -> Result<Collected> {
         let Some(lab) = self.unattended() else {
-            return Ok(self.connect().await?.rpc().collect_garbage(collection).await?.into_inner());
+            return Ok(self.connect().await?.rpc().collect_garbage(options).await?.into_inner());
         };
         let mut store = Store::open_to_read(lab).await?;
         let _lock = lab.lock()?;
-        let needed = store.query(&gc::needed(collection), None).await?;
+        let needed = store.query(&gc::needed(options), None).await?;
         store.close().await;
-        if !collection.dry_run {
+        if !options.dry_run {
             lab.artifacts().remove_leftovers(std::time::Duration::ZERO)?;
         }
-        gc::remove(&lab.artifacts(), &needed, collection, false)
+        gc::remove(&lab.artifacts(), &needed, options, false)
     }
 }

@@ -104,10 +104,10 @@ pub struct Words {
 
 impl Front {
     /// How often its results have changed.
-    pub(crate) fn changes(&self) -> u32 {
+    pub(crate) fn revisions(&self) -> u32 {
         match self {
-            Front::Normalise { .. } => 1,
-            _ => 0,
+            Front::Normalise { .. } => 2,
+            _ => 1,
         }
     }
 

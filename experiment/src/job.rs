@@ -124,7 +124,7 @@ pub enum Search {
 
 impl Search {
     /// How often its results have changed.
-    fn changes(&self) -> u32 {
+    fn revisions(&self) -> u32 {
         match self {
             Search::TextBugger { profile: Profile::Standard, .. } => 1,
             _ => 0,
@@ -152,12 +152,13 @@ impl Spec {
     /// The version of the method's code. Raise it, here or for the search or front end, when a change alters results,
     /// so that stored ones are not reused.
     pub fn version(&self) -> u32 {
-        let of_fronts = |fronts: &[Front]| fronts.iter().map(Front::changes).sum::<u32>();
+        let of_fronts = |fronts: &[Front]| fronts.iter().map(Front::revisions).sum::<u32>();
         match self {
-            Spec::Attack { attack: Attack::Search { search, .. }, .. } => 2 + search.changes(),
+            Spec::Attack { attack: Attack::Search { search, .. }, .. } => 2 + search.revisions(),
+            Spec::Attack { attack: Attack::Typos { .. }, .. } => 3,
             Spec::Attack { .. } => 2,
             Spec::Defend { guard, .. } => 2 + of_fronts(&guard.fronts),
-            Spec::Adapt { guard, search, .. } => 1 + of_fronts(&guard.fronts) + search.changes(),
+            Spec::Adapt { guard, search, .. } => 1 + of_fronts(&guard.fronts) + search.revisions(),
             Spec::Transform { fronts } => 1 + of_fronts(fronts),
             _ => 1,
         }

@@ -29,8 +29,8 @@ pub struct Training {
     pub length: usize,
     pub answer: Answer,
     pub parameters: Parameters,
-    #[serde(default, skip_serializing_if = "Start::is_random")]
-    pub start: Start,
+    #[serde(default, skip_serializing_if = "PrefixStart::is_random")]
+    pub start: PrefixStart,
     pub loss: Loss,
     pub lr: f64,
     pub epsilon: f64,
@@ -63,16 +63,16 @@ pub enum Parameters {
 /// What a prefix is before its first step.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-pub enum Start {
+pub enum PrefixStart {
     #[default]
     Random,
     /// The keys and values that the model itself gives the template's words and the labels.
     Prompt,
 }
 
-impl Start {
+impl PrefixStart {
     fn is_random(&self) -> bool {
-        *self == Start::Random
+        *self == PrefixStart::Random
     }
 }
 

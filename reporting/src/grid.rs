@@ -93,12 +93,13 @@ pub struct Row {
     pub prefix: String,
     pub defence: String,
     pub variant: String,
-    pub columns: Vec<Seeds>,
+    /// One for each of the grid's columns.
+    pub by_column: Vec<Seeds>,
 }
 
 impl Row {
     pub fn cells(&self) -> impl Iterator<Item = &Cell> {
-        self.columns.iter().flat_map(|seeds| &seeds.0)
+        self.by_column.iter().flat_map(|seeds| &seeds.0)
     }
 
     pub fn name(&self) -> String {
@@ -143,7 +144,7 @@ impl Grid {
             let (_, variant, Cell { prefix, defence, .. }) = cells[0].clone();
             let mut by_column = cells.into_iter().map(|(column, _, cell)| (column, cell)).into_group_map();
             let own = columns.iter().map(|column| Seeds(by_column.remove(column).unwrap_or_default()));
-            Row { prefix, defence, variant, columns: own.collect() }
+            Row { prefix, defence, variant, by_column: own.collect() }
         });
         Grid { sweep, revision, model, task, rows: rows.collect(), columns }
     }
@@ -181,7 +182,7 @@ impl Grid {
             let keys = [row.prefix.clone(), row.defence.clone(), row.variant.clone(), row.step_size()].map(Entry::from);
             sheet.rows.push(
                 keys.into_iter()
-                    .chain(row.columns.iter().map(|seeds| seeds.entry(metric, self.is_useless(row))))
+                    .chain(row.by_column.iter().map(|seeds| seeds.entry(metric, self.is_useless(row))))
                     .collect(),
             );
         }
@@ -265,7 +266,7 @@ pub fn numbers(grids: &[Grid], metric: Metric) -> Sheet {
             .map(|key| key.as_str().into());
         let numbers = columns.iter().flat_map(|&column| {
             let score =
-                grid.columns.iter().position(|own| own == column).and_then(|place| row.columns[place].score(metric));
+                grid.columns.iter().position(|own| own == column).and_then(|place| row.by_column[place].score(metric));
             let (score, interval) = (score.as_ref(), score.as_ref().and_then(|it| it.interval).unzip());
             let shares =
                 [score.map(|it| it.mean), score.and_then(|it| it.spread), interval.0, interval.1].map(Entry::from);

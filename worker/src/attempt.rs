@@ -94,11 +94,7 @@ impl Attempt {
     pub fn log_look(&self, text: String, member: usize, look: &Look, steps_per_epoch: usize) {
         let mut look = serde_json::json!(look);
         (look["member"], look["steps_per_epoch"]) = (member.into(), steps_per_epoch.into());
-        self.tell(Event::Send(Message::Log(LogLine {
-            attempt: self.assignment.attempt,
-            text,
-            look: Some(look.to_string()),
-        })));
+        self.tell(Event::Send(Message::Log(LogLine { attempt: self.id(), text, look: Some(look.to_string()) })));
     }
 
     pub fn tell(&self, event: Event) {
@@ -112,7 +108,7 @@ impl Supervisor for Attempt {
     }
 
     fn logger(&self) -> Box<dyn Fn(String) + Send> {
-        let (events, attempt) = (self.events.clone(), self.assignment.attempt);
+        let (events, attempt) = (self.events.clone(), self.id());
         Box::new(move |text| drop(events.send(Event::Send(Message::Log(LogLine { attempt, text, look: None })))))
     }
 }

@@ -64,10 +64,11 @@ impl Runner {
     fn compute(&mut self, attempt: &Attempt) -> Result<Vec<Message>> {
         let (started, assignment) = (Instant::now(), &attempt.assignment);
         let spec =
-            serde_json::from_str::<Spec>(&assignment.spec).ok().filter(|spec| spec.version() == assignment.version);
+            serde_json::from_str::<Spec>(&assignment.spec).ok().filter(|spec| spec.version() >= assignment.version);
         let different_build =
             "this worker has another version of the job's method; install the same prefixlab everywhere";
         let spec = spec.ok_or_else(|| Mishap::Worker(different_build.into()))?;
+        ensure!(spec.version() == assignment.version, "an earlier prefixlab planned this job; submit the sweep again");
         // The plan says what its jobs need, but only the job itself can be trusted on this.
         ensure!(self.allows_commands || !spec.reaches_outside(), "this worker was started without --allow-commands");
         let (inputs, precision) = (named_from_wire(&assignment.inputs)?, assignment.precision.parse()?);
@@ -101,7 +102,7 @@ impl Runner {
         let outputs = named_to_wire(&uploads.collect::<Result<Named>>()?);
         let Measures { load_seconds, compute_seconds, .. } = measures;
         attempt.log(format!("finished: {load_seconds:.2} s to load, {compute_seconds:.2} s to compute"));
-        let ended = Ended { attempt: assignment.attempt, measures: Some(measures), outputs, ..Ended::default() };
+        let ended = Ended { attempt: attempt.id(), measures: Some(measures), outputs, ..Ended::default() };
         Ok(json(&job.report)
             .chunks(CHUNK_BYTES)
             .map(|piece| Message::Report(piece.into()))

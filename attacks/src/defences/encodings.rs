@@ -60,6 +60,7 @@ pub fn clusters(counts: &[(String, u64)]) -> Vec<u32> {
     (0..words.len() as u32).map(|rank| root(&parents, rank)).collect()
 }
 
+/// Gives any word the stand-in of its cluster.
 pub struct Clusters<'a> {
     vocabulary: &'a Vocabulary,
     by_ends: HashMap<(Option<char>, Option<char>), Vec<usize>>,

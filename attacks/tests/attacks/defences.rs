@@ -79,11 +79,11 @@ proptest! {
     #[test]
     fn no_typo_of_a_known_word_changes_its_encoding(training in "([a-c]{1,5} ){1,12}", other in "\\PC{0,20}") {
         let vocabulary = vocabulary(&training);
-        let encoder = Clusters::new(&vocabulary);
+        let encodings = Clusters::new(&vocabulary);
         for word in training.split_whitespace() {
-            prop_assert!(typo_ball(word).iter().all(|typo| encoder.word(typo) == encoder.word(word)), "{}", word);
+            prop_assert!(typo_ball(word).iter().all(|typo| encodings.word(typo) == encodings.word(word)), "{}", word);
         }
-        let once = encoder.encode(&format!("{training}{other}"));
-        prop_assert_eq!(encoder.encode(&once), once);
+        let once = encodings.encode(&format!("{training}{other}"));
+        prop_assert_eq!(encodings.encode(&once), once);
     }
 }

@@ -37,7 +37,7 @@ impl Source {
         let mut picker = None;
         let mut each = |row: &mut Row| {
             // Where columns go by position, only the label's tells a header from a row.
-            let is_by_position = |field: &String| matches!(self.task_columns.get(field), Some(Column::Position(_)));
+            let is_by_position = |field: &String| matches!(self.column(field, row).1, Column::Position(_));
             let label = (self.is_the_tasks && self.fields.iter().all(is_by_position)).then(|| LABEL.to_string());
             let wanted = || label.iter().chain(&self.fields).map(|field| self.column(field, row)).collect();
             let picker = picker.get_or_insert_with(|| Picker::new(wanted(), self.layout.header));

@@ -72,9 +72,9 @@ impl Coordinator for Service {
     }
 
     async fn collect_garbage(&self, request: Request<GcOptions>) -> Answer<Collected> {
-        let (collection, artifacts) = (request.into_inner(), self.lab.artifacts());
-        let needed = self.table(crate::gc::needed(collection)).await?;
-        blocking(move || crate::gc::remove(&artifacts, &needed, collection, true)).await.map(Response::new)
+        let (options, artifacts) = (request.into_inner(), self.lab.artifacts());
+        let needed = self.table(crate::gc::needed(options)).await?;
+        blocking(move || crate::gc::remove(&artifacts, &needed, options, true)).await.map(Response::new)
     }
 
     async fn work(&self, request: Request<Streaming<FromWorker>>) -> Answer<BoxStream<ToWorker>> {

@@ -1,7 +1,7 @@
 //! Attention on the CPU, over each sequence's real length and with no copy of a context per sequence.
 //!
 //! A thread takes whole heads, so no two write the same column and the sums do not depend on the thread count.
-//! Asking go sixteen at a time, one to a lane, which makes the softmax a plain loop over the keys.
+//! Queries go sixteen at a time, one to a lane, which makes the softmax a plain loop over the keys.
 
 use super::attention::Attention;
 use super::bridge::{parallel_for, with_backward};

@@ -6,7 +6,7 @@ use crate::model::Model;
 use crate::prefix::keys_values_of;
 use crate::tensors::{gradients, upload};
 use itertools::Itertools;
-use prefixlab_experiment::methods::{Parameters, Start, Training};
+use prefixlab_experiment::methods::{Parameters, PrefixStart, Training};
 use prefixlab_experiment::random::stream;
 use rand::RngExt;
 use rand_distr::StandardNormal;
@@ -24,13 +24,13 @@ pub struct Trainable {
 }
 
 impl Trainable {
-    /// `prompt` is the tokens that [`Start::Prompt`] repeats.
+    /// `prompt` is the tokens that [`PrefixStart::Prompt`] repeats.
     pub fn new(model: &Model, training: &Training, seed: u64, prompt: &[u32]) -> Trainable {
         let values = match training.start {
-            Start::Random => Trainable::drawn(model, training, seed),
+            PrefixStart::Random => Trainable::drawn(model, training, seed),
             // After Li & Liang (2021). A model parks its spare attention on a text's first token, which a random
             // prefix takes away from it, so the prompt follows an end-of-text token.
-            Start::Prompt => {
+            PrefixStart::Prompt => {
                 let tokens = [model.config.end_of_text].into_iter().chain(prompt.iter().copied().cycle());
                 vec![keys_values_of(model, &tokens.take(training.length).collect_vec()).flatten(1, -1)]
             }

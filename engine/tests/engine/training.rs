@@ -4,7 +4,7 @@ use prefixlab_engine::pack::Sequence;
 use prefixlab_engine::training::{Trainee, Trainer};
 use prefixlab_experiment::digest::Digest;
 use prefixlab_experiment::job::Member;
-use prefixlab_experiment::methods::{Ball, Keep, Loss, Parameters, Pgd, Start, Training};
+use prefixlab_experiment::methods::{Ball, Keep, Loss, Parameters, Pgd, PrefixStart, Training};
 use prefixlab_experiment::report::TrainingRecord;
 use std::cell::Cell;
 
@@ -13,7 +13,7 @@ pub fn settings() -> Training {
         length: 4,
         answer: Answer::Marker,
         parameters: Parameters::Direct,
-        start: Start::Random,
+        start: PrefixStart::Random,
         loss: Loss::Labels,
         lr: 0.1,
         epsilon: 1e-8,
@@ -94,7 +94,7 @@ fn a_prefix_that_starts_from_the_prompt_first_acts_as_that_text() {
         let once: Vec<u32> = start.into_iter().chain(words).collect();
         let text = [&[end], &once[..], &once[..2]].concat();
         let training =
-            Training { start: Start::Prompt, length: text.len(), lr: 1e-12, max_steps: Some(1), ..settings() };
+            Training { start: PrefixStart::Prompt, length: text.len(), lr: 1e-12, max_steps: Some(1), ..settings() };
         let (prefix, _) = train(&world, 1, training);
 
         let (rows, classifier) = (world.rows(40, 2), Classifier::new(&world.model, &world.encoder().labels));

@@ -168,9 +168,9 @@ impl Graph {
         Ok((program, files.into_iter().map(|bytes| self.upload(bytes)).collect()))
     }
 
-    /// `replay` is the content of a fixed attack, and what identifies the prefix that it is put to.
-    pub fn add_cell(&mut self, cell: Cell, replay: Option<(Digest, &Input)>) {
-        if let (Some((attack, prefix)), Role::Test) = (replay, cell.role) {
+    /// `fixed_attack` is the content of a fixed attack, and what identifies the prefix that it is put to.
+    pub fn add_cell(&mut self, cell: Cell, fixed_attack: Option<(Digest, &Input)>) {
+        if let (Some((attack, prefix)), Role::Test) = (fixed_attack, cell.role) {
             self.replays.entry(attack).or_default().push((self.plan.cells.len(), format!("{prefix:?}")));
         }
         self.plan.cells.push(cell);

@@ -4,7 +4,7 @@ use super::cost;
 use super::graph::{Graph, Shard};
 use super::setting::{Setting, job_name};
 use crate::job::{self, Spec};
-use crate::methods::{Keep, Start, Training};
+use crate::methods::{Keep, PrefixStart, Training};
 use crate::plan::{Origin, PlannedTraining};
 use anyhow::Result;
 use itertools::Itertools;
@@ -72,7 +72,7 @@ fn add_timers(
 ) -> Result<()> {
     // Only what changes the time of a step is kept, so that seeds and step sizes share one measurement.
     let timed = trainings.iter().map(|training| Training {
-        start: Start::Random,
+        start: PrefixStart::Random,
         lr: 1e-6,
         epsilon: 1e-8,
         warmup: 0.0,

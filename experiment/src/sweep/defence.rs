@@ -11,7 +11,7 @@ use anyhow::Result;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-const DEFAULT_GRID: [f64; 6] = [0.01, 0.02, 0.03, 0.05, 0.075, 0.1];
+const DEFAULT_GRID: [f64; 7] = [0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1];
 
 pub(super) const METHODS: &[Listed<Vec<Part>>] = &[
     Listed {

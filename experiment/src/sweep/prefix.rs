@@ -1,7 +1,7 @@
 //! `[prefixes.NAME]`
 
 use super::{Table, read_table, source::Keys};
-use crate::methods::{Answer, Ball, Keep, Loss, Parameters, Pgd, Start, Training};
+use crate::methods::{Answer, Ball, Keep, Loss, Parameters, Pgd, PrefixStart, Training};
 use crate::values::{Count, NonNegative, Positive, Share};
 use anyhow::Result;
 use itertools::Itertools;
@@ -40,7 +40,7 @@ pub struct TrainingKeys {
     length: Option<Count>,
     answer: Option<Answer>,
     parameters: Option<Parameters>,
-    start: Option<Start>,
+    start: Option<PrefixStart>,
     loss: Option<Loss>,
     lr: Option<Positive>,
     epsilon: Option<Positive>,
@@ -127,7 +127,7 @@ fn decode(name: &str, mut keys: Keys) -> Result<PrefixKeys> {
         radius: radius.map_or(training.recipe.pick(0.05, 5.0), |radius| radius.0),
         ball: ball.unwrap_or(Ball::Word),
     });
-    if training.start == Some(Start::Prompt) && training.parameters() == Parameters::Network {
+    if training.start == Some(PrefixStart::Prompt) && training.parameters() == Parameters::Network {
         return Err(
             keys.error("start", r#"a network starts at random; remove `start`, or set `parameters = "direct"`"#)
         );
@@ -156,8 +156,8 @@ impl TrainingKeys {
             answer: self.answer.unwrap_or_default(),
             parameters: self.parameters(),
             start: self.start.unwrap_or(match self.parameters() {
-                Parameters::Direct => recipe.pick(Start::Prompt, Start::Random),
-                Parameters::Network => Start::Random,
+                Parameters::Direct => recipe.pick(PrefixStart::Prompt, PrefixStart::Random),
+                Parameters::Network => PrefixStart::Random,
             }),
             loss: self.loss.unwrap_or(recipe.pick(Loss::Labels, Loss::Vocabulary)),
             lr: self.lr.map_or(recipe.pick(0.01, 5e-5), |lr| lr.0),

@@ -23,7 +23,7 @@ pub fn bars(grid: &Grid) -> Result<Option<Figure>> {
         let bar = (GROUP / rows.len() as f64).min(0.3);
         for ((series, row), column) in iproduct!(rows.iter().enumerate(), 0..count) {
             let is_shown = grid.columns[column] == CLEAN || !grid.is_useless(row);
-            let Some(score) = row.columns[column].score(Metric::Accuracy).filter(|_| is_shown) else { continue };
+            let Some(score) = row.by_column[column].score(Metric::Accuracy).filter(|_| is_shown) else { continue };
             let (middle, mean) =
                 (column as f64 + 0.5 + bar * (series as f64 - (rows.len() - 1) as f64 / 2.0), 100.0 * score.mean);
             chart.draw_series([Rectangle::new(
@@ -35,7 +35,7 @@ pub fn bars(grid: &Grid) -> Result<Option<Figure>> {
                     .interval
                     .map(|(low, high)| PathElement::new([(middle, 100.0 * low), (middle, 100.0 * high)], INK)),
             )?;
-            let seeds = row.columns[column].0.iter().filter_map(|cell| cell.accuracy).filter(|_| score.seeds > 1);
+            let seeds = row.by_column[column].0.iter().filter_map(|cell| cell.accuracy).filter(|_| score.seeds > 1);
             chart.draw_series(seeds.map(|accuracy| Circle::new((middle, 100.0 * accuracy), 2, INK.filled())))?;
         }
         let majority = grid.majority().map(|share| [(0.0, 100.0 * share), (count as f64, 100.0 * share)]);

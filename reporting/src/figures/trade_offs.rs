@@ -59,7 +59,7 @@ fn on_test(grid: &Grid) -> Vec<Trial> {
             let scores = grid
                 .columns
                 .iter()
-                .zip(&source.columns)
+                .zip(&source.by_column)
                 .filter_map(|(attack, seeds)| Some((attack, seeds.score(Metric::Accuracy)?)));
             trials.extend(scores.map(|(attack, score)| Trial {
                 name: name.trim().into(),
@@ -75,9 +75,9 @@ fn on_test(grid: &Grid) -> Vec<Trial> {
 fn step_figure(grid: &Grid, rows: &str, trials: &[&Trial]) -> Result<Figure> {
     let attacks = grouped(trials, |it| &it.attack);
     let by_step = attacks.iter().enumerate().map(|(series, trials)| {
-        let mean =
+        let point =
             |seeds: Vec<&&&Trial>| (seeds[0].lr, 100.0 * mean(&seeds.iter().map(|it| it.accuracy).collect_vec()));
-        let points = grouped(trials, |it| it.lr.to_bits()).into_iter().map(mean).sorted_by(|a, b| a.0.total_cmp(&b.0));
+        let points = grouped(trials, |it| it.lr.to_bits()).into_iter().map(point).sorted_by(|a, b| a.0.total_cmp(&b.0));
         Line { series, points: points.collect() }
     });
     let by_step = by_step.collect_vec();
@@ -128,8 +128,9 @@ pub async fn robustness_by_cost(selection: &Selection<'_>, grid: &Grid) -> Resul
         .filter(|row| !grid.is_useless(row) && row.cells().any(|cell| seconds.contains_key(&cell.job)))
         .collect_vec();
     let is_common = |&column: &usize| {
-        rows.iter()
-            .all(|row| row.columns[column].score(Metric::Accuracy).is_some() && row.columns[column].0[0].role == "test")
+        rows.iter().all(|row| {
+            row.by_column[column].score(Metric::Accuracy).is_some() && row.by_column[column].0[0].role == "test"
+        })
     };
     let attacks =
         (0..grid.columns.len()).filter(|&column| grid.columns[column] != CLEAN).filter(is_common).collect_vec();
@@ -138,13 +139,15 @@ pub async fn robustness_by_cost(selection: &Selection<'_>, grid: &Grid) -> Resul
     }
     let point = |row: &&&Row| {
         let times = row.cells().filter_map(|cell| seconds.get(&cell.job).copied()).collect_vec();
-        let accuracies =
-            attacks.iter().filter_map(|&column| Some(row.columns[column].score(Metric::Accuracy)?.mean)).collect_vec();
+        let accuracies = attacks
+            .iter()
+            .filter_map(|&column| Some(row.by_column[column].score(Metric::Accuracy)?.mean))
+            .collect_vec();
         let clean = grid
             .columns
             .iter()
             .position(|column| column == CLEAN)
-            .and_then(|column| row.columns[column].score(Metric::Accuracy));
+            .and_then(|column| row.by_column[column].score(Metric::Accuracy));
         (mean(&times), [clean.map_or(f64::NAN, |score| score.mean), mean(&accuracies)])
     };
     let name = |row: &&&Row| {

@@ -55,7 +55,7 @@ fn a_step_may_outlast_many_leases_and_a_stuck_one_is_ended_by_a_restart() {
     project.sweep("[prefixes.adversarial]\npgd_steps = 100000000");
     let (_server, worker) = (project.serve("--lease 1"), project.worker());
     project.expect(0, "submit s.toml");
-    project.wait_for_row("SELECT 1 FROM logs WHERE text LIKE 'the radius is 5%'");
+    project.wait_for_row("SELECT 1 FROM logs WHERE text LIKE 'the radius is 0.05%'");
     sleep(Duration::from_secs(4));
     assert_eq!(training_attempts(&project), json!(["running"]));
 

@@ -117,6 +117,7 @@ fn follow(page: &Path, commands: &[String]) {
     let rows = tiny::reviews(120, 4).into_iter().map(|(text, label)| format!("{text},{}\n", tiny::LABELS[label]));
     project.write("reviews.csv", format!("text,label\n{}", rows.collect::<String>()));
     project.write("new.csv", "text\na lovely story\n");
+    project.write("docs/sweep.schema.json", "");
     if !commands.iter().any(|command| command.contains("prefixlab init") || command.contains(" examples/")) {
         project.sweep(
             &format!("{EVERYTHING}[attacks.pwws]\n[attacks.rewrite]").replace("max_steps = 100", "max_steps = 2"),

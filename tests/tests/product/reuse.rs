@@ -20,6 +20,16 @@ fn computed(project: &Project) -> Vec<String> {
 }
 
 #[test]
+fn a_dry_run_counts_the_time_of_equal_jobs_once() {
+    let project = Project::default();
+    project
+        .sweep("[prefixes.standard]\nmax_steps = 1000000\n[prefixes.again]\nmethod = 'standard'\nmax_steps = 1000000");
+    let plan = project.expect(0, "run s.toml --dry-run").out;
+    let is_free = plan.lines().filter(|line| line.starts_with("train:")).map(|line| line.ends_with(" 0.0 s"));
+    assert_eq!(is_free.collect::<Vec<_>>(), [false, true], "{plan}");
+}
+
+#[test]
 fn only_what_has_changed_runs_again() {
     let project = Project::default();
     project.sweep(&format!("{QUICK}[defences.r]\nmethod = 'robust-prefix'\nlr = 0.05\n"));
@@ -87,6 +97,7 @@ fn gc_frees_only_what_nothing_needs() {
     let project = Project::default();
     project.sweep(QUICK);
     project.run();
+    project.expect(0, "explain --row 1 --threads 1");
     project.edit("s.toml", "lr = 0.1", "lr = 0.2");
     project.run();
     let stray = format!("lab/artifacts/{}", "0".repeat(64));
@@ -100,5 +111,6 @@ fn gc_frees_only_what_nothing_needs() {
     project.expect(0, "gc --earlier-revisions");
     assert!(!exists(&files[0]) && exists(&files[1]) && project.path("model/model.safetensors").exists());
     assert_eq!(project.value("SELECT count(*) FROM all_results"), 2);
+    assert_eq!(project.expect(0, "status").err, "");
     assert!(computed(&project).is_empty());
 }

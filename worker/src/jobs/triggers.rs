@@ -57,9 +57,9 @@ impl ClassRows<'_> {
         rows: impl Iterator<Item = &'r Labelled> + Clone,
     ) -> Result<Vec<DevScore>> {
         let groups = triggers.iter().map(|trigger| with_trigger(trigger, rows.clone())).collect_vec();
-        let (Victim { classifier, prefix, .. }, task) = (self.victim, self.job.attempt);
+        let (Victim { classifier, prefix, .. }, attempt) = (self.victim, self.job.attempt);
         let groups = groups.iter().map(Vec::as_slice).collect_vec();
-        let scores = self.job.in_model(|| classifier.judge(prefix, &groups, self.loss, &|_| task.go_on()))?;
+        let scores = self.job.in_model(|| classifier.judge(prefix, &groups, self.loss, &|_| attempt.go_on()))?;
         Ok(scores.into_iter().map(|(loss, accuracy)| DevScore { accuracy, loss: loss as f32 }).collect())
     }
 }

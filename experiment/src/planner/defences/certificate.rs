@@ -19,18 +19,18 @@ impl Defender<'_> {
         graph: &mut Graph,
         attacks: &mut Attacks,
         keys: &VerifyKeys,
-        at_step: &mut AtStepSize,
+        stepped: &mut AtStepSize,
     ) -> Result<()> {
         let (setting, rows) = (self.planner.setting, attacks.clean_sample(graph, keys.test_rows)?);
-        let is_bare = at_step.pipeline.has_plain_prefix && at_step.pipeline.guard == Guard::default();
-        let clean = if is_bare { rows.job.clone() } else { self.clean(graph, &rows, at_step)? };
-        let is_encoded = at_step.pipeline.guard.is_encodings_alone();
+        let is_bare = stepped.pipeline.has_plain_prefix && stepped.pipeline.guard == Guard::default();
+        let clean = if is_bare { rows.job.clone() } else { self.clean(graph, &rows, stepped)? };
+        let is_encoded = stepped.pipeline.guard.is_encodings_alone();
         let changes = keys.changes.unwrap_or(if is_encoded { Changes::Typos } else { Changes::Synonyms });
         let threats = Threats {
             changes,
             radius: keys.radius.map(|it| it.0).or((!is_encoded || changes != Changes::Typos).then_some(1)),
         };
-        let (search, guard) = (Search::Verify(threats), at_step.pipeline.guard.clone());
+        let (search, guard) = (Search::Verify(threats), stepped.pipeline.guard.clone());
         let attack = Attack::Search { search: search.clone(), max_queries: None };
         let cost = cost::attack(setting.facts(), setting.data.split(Role::Test)?, rows.count, &attack)
             / if is_encoded { 100.0 } else { 1.0 };
@@ -44,14 +44,14 @@ impl Defender<'_> {
             shards: 1,
         };
         let shard = |scored| {
-            self.shard(spec.clone(), cost / clean.nodes.len() as f64, &at_step.pipeline)
+            self.shard(spec.clone(), cost / clean.nodes.len() as f64, &stepped.pipeline)
                 .with(numbered(job::CLEAN, &[0]), scored)
         };
         let words = threats.radius.map_or("any".into(), |radius| radius.to_string());
         let cell = if is_bare {
             Cell { defence: UNDEFENDED.into(), ..rows.cell.clone() }
         } else {
-            self.cell(&rows.cell, at_step)
+            self.cell(&rows.cell, stepped)
         };
         let sample = keys.test_rows.map_or(String::new(), |rows| format!(" of {}", rows.0));
         let attack = format!(
@@ -65,6 +65,6 @@ impl Defender<'_> {
             threat: "all".into(),
             ..cell
         };
-        self.add(graph, cell, at_step, Some(&clean), &rows, clean.scored().map(shard).collect()).map(drop)
+        self.add(graph, cell, stepped, Some(&clean), &rows, clean.scored().map(shard).collect()).map(drop)
     }
 }

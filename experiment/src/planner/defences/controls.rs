@@ -19,7 +19,7 @@ impl Defender<'_> {
         rows: &Undefended,
         clean: &Undefended,
         defended: &Job,
-        at_step: &AtStepSize,
+        stepped: &AtStepSize,
     ) -> Result<()> {
         let seeded = itertools::iproduct!(
             [Control::RandomOffset, Control::RandomSubspace, Control::Shuffled],
@@ -27,7 +27,7 @@ impl Defender<'_> {
         );
         let mixed = [25, 50, 75].map(Control::Mixed).into_iter().filter(|_| rows.cell.attack != CLEAN);
         for control in seeded.map(|(control, seed)| control(seed)).chain(mixed).chain([1, 2, 4, 8].map(Control::Size)) {
-            let mut pipeline = at_step.pipeline.clone();
+            let mut pipeline = stepped.pipeline.clone();
             if let Back::Tuned { tuning, control: own, .. } = &mut pipeline.guard.back {
                 match control {
                     Control::Size(size) => tuning.batch.0 = size,
@@ -38,7 +38,7 @@ impl Defender<'_> {
             let of_clean = of_clean.map(|(shard, input)| (numbered(job::CLEAN, &[shard]), input)).collect_vec();
             let shards =
                 self.replay(rows, &pipeline)?.into_iter().map(|shard| shard.with_all(of_clean.clone())).collect();
-            let cell = self.cell(&rows.cell, at_step);
+            let cell = self.cell(&rows.cell, stepped);
             let cell = Cell {
                 role: Role::DefenceControl,
                 description: cell.description.with_part("control", "", &control),
@@ -48,7 +48,7 @@ impl Defender<'_> {
             self.add(
                 graph,
                 cell,
-                &AtStepSize { mark, pipeline, clean: HashMap::new(), ..*at_step },
+                &AtStepSize { mark, pipeline, clean: HashMap::new(), ..*stepped },
                 Some(defended),
                 rows,
                 shards,

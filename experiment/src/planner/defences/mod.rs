@@ -66,14 +66,18 @@ impl<'a> Defender<'a> {
             None => {}
         }
         let step = choices.first().map_or(Step::Given(given), |(_, choice)| Step::ChosenBy(choice));
-        let mut common = self.at_step(graph, &pipeline, step, String::new())?;
+        let mut common = self.with_step_size(graph, &pipeline, step, String::new())?;
 
         // Verification alone defends nothing, so it has no cells but its certificate.
         for rows in test.iter().filter(|_| !matches!(keys.parts[..], [Part::Verify(_)])) {
             match choices.iter().skip(1).find(|(attack, _)| *attack == rows.key()) {
                 Some((_, choice)) => {
-                    let mut own =
-                        self.at_step(graph, &pipeline, Step::ChosenBy(choice), format!("for-{}", rows.cell.attack))?;
+                    let mut own = self.with_step_size(
+                        graph,
+                        &pipeline,
+                        Step::ChosenBy(choice),
+                        format!("for-{}", rows.cell.attack),
+                    )?;
                     self.cells(graph, attacks, &test[0], rows, &mut own)?
                 }
                 None => self.cells(graph, attacks, &test[0], rows, &mut common)?,
@@ -96,7 +100,7 @@ impl<'a> Defender<'a> {
         all.iter().filter(admits).cloned().collect()
     }
 
-    fn at_step<'s>(
+    fn with_step_size<'s>(
         &self,
         graph: &mut Graph,
         pipeline: &Pipeline,
@@ -117,17 +121,17 @@ impl<'a> Defender<'a> {
     ) -> Result<Vec<(String, Job)>> {
         let mut trials = Vec::new();
         for lr in &search.grid {
-            let at_step = self.at_step(graph, pipeline, Step::Given(lr.0), format!("lr={}", lr.0))?;
+            let stepped = self.with_step_size(graph, pipeline, Step::Given(lr.0), format!("lr={}", lr.0))?;
             let mut jobs: Vec<Job> = Vec::new();
             for rows in dev {
-                let cell = self.cell(&rows.cell, &at_step);
+                let cell = self.cell(&rows.cell, &stepped);
                 jobs.push(self.add(
                     graph,
                     cell,
-                    &at_step,
+                    &stepped,
                     jobs.first(),
                     rows,
-                    self.replay(rows, &at_step.pipeline)?,
+                    self.replay(rows, &stepped.pipeline)?,
                 )?);
             }
             trials.push(jobs);
@@ -164,40 +168,40 @@ impl<'a> Defender<'a> {
         attacks: &Attacks,
         all_clean: &Undefended,
         rows: &Undefended,
-        at_step: &mut AtStepSize,
+        stepped: &mut AtStepSize,
     ) -> Result<()> {
         let undefended_clean = rows.sample.as_deref().unwrap_or(all_clean);
-        let clean = self.clean(graph, undefended_clean, at_step)?;
+        let clean = self.clean(graph, undefended_clean, stepped)?;
         let mut job = clean.clone();
         if rows.cell.attack != CLEAN {
-            let (threat, shards) = self.attack(graph, attacks, rows, &clean, at_step)?;
-            let cell = Cell { threat: threat.name().into(), ..self.cell(&rows.cell, at_step) };
-            job = self.add(graph, cell, at_step, Some(&clean), rows, shards)?;
+            let (threat, shards) = self.attack(graph, attacks, rows, &clean, stepped)?;
+            let cell = Cell { threat: threat.name().into(), ..self.cell(&rows.cell, stepped) };
+            job = self.add(graph, cell, stepped, Some(&clean), rows, shards)?;
             if threat != Threat::Static {
                 return Ok(());
             }
         }
         match self.planner.variant.keys.robust().filter(|robust| robust.controls) {
-            Some(_) => self.controls(graph, rows, undefended_clean, &job, at_step),
+            Some(_) => self.controls(graph, rows, undefended_clean, &job, stepped),
             None => Ok(()),
         }
     }
 
-    fn clean(&self, graph: &mut Graph, rows: &Undefended, at_step: &mut AtStepSize) -> Result<Job> {
-        if let Some(job) = at_step.clean.get(&rows.job.name) {
+    fn clean(&self, graph: &mut Graph, rows: &Undefended, stepped: &mut AtStepSize) -> Result<Job> {
+        if let Some(job) = stepped.clean.get(&rows.job.name) {
             return Ok(job.clone());
         }
         // Under another attack's step size, the clean rows are only that attack's reference.
-        let role = if at_step.mark.is_empty() { rows.cell.role } else { Role::Sample };
+        let role = if stepped.mark.is_empty() { rows.cell.role } else { Role::Sample };
         let job = self.add(
             graph,
-            Cell { role, ..self.cell(&rows.cell, at_step) },
-            at_step,
+            Cell { role, ..self.cell(&rows.cell, stepped) },
+            stepped,
             None,
             rows,
-            self.replay(rows, &at_step.pipeline)?,
+            self.replay(rows, &stepped.pipeline)?,
         )?;
-        at_step.clean.insert(rows.job.name.clone(), job.clone());
+        stepped.clean.insert(rows.job.name.clone(), job.clone());
         Ok(job)
     }
 
@@ -244,10 +248,10 @@ impl<'a> Defender<'a> {
         Shard::new(spec, cost).with(job::PREFIX, pipeline.prefix.clone()).with_all(pipeline.inputs.clone())
     }
 
-    fn cell(&self, undefended: &Cell, at_step: &AtStepSize) -> Cell {
-        let (variant, pipeline) = (self.planner.variant, &at_step.pipeline);
+    fn cell(&self, undefended: &Cell, stepped: &AtStepSize) -> Cell {
+        let (variant, pipeline) = (self.planner.variant, &stepped.pipeline);
         let (mut settings, mut step_choice) = (variant.keys.settings(), None);
-        match at_step.step {
+        match stepped.step {
             Step::Given(lr) if variant.keys.robust().is_some() => settings["lr"] = lr.into(),
             Step::Given(_) => {}
             Step::ChosenBy(job) => step_choice = Some(job.nodes.start),
@@ -268,7 +272,7 @@ impl<'a> Defender<'a> {
         &self,
         graph: &mut Graph,
         cell: Cell,
-        at_step: &AtStepSize,
+        stepped: &AtStepSize,
         reference: Option<&Job>,
         rows: &Undefended,
         shards: Vec<Shard>,
@@ -278,16 +282,16 @@ impl<'a> Defender<'a> {
             cell.attack.split(' ').next().filter(|_| cell.role == Role::Certificate),
         );
         let role = if cell.role == Role::Certificate { "" } else { role_name(cell.role) };
-        let parts = [attack.unwrap_or(&cell.attack), &cell.defence, role, &rows.sample_name(), &at_step.mark];
+        let parts = [attack.unwrap_or(&cell.attack), &cell.defence, role, &rows.sample_name(), &stepped.mark];
         let job = graph.add(
             job_name(kind, &cell.origin, &parts, &cell.description.variant),
             Some(self.planner.setting.facts()),
             shards,
         )?;
-        let replay = rows.fixed_attack.map(|attack| (attack, &self.planner.victim.prefix));
+        let fixed_attack = rows.fixed_attack.map(|attack| (attack, &self.planner.victim.prefix));
         graph.add_cell(
             Cell { job: job.name.clone(), reference: reference.unwrap_or(&job).name.clone(), ..cell },
-            replay,
+            fixed_attack,
         );
         Ok(job)
     }

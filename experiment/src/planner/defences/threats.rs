@@ -21,9 +21,9 @@ impl Defender<'_> {
         attacks: &Attacks,
         rows: &Undefended,
         clean: &Job,
-        at_step: &AtStepSize,
+        stepped: &AtStepSize,
     ) -> Result<(Threat, Vec<Shard>)> {
-        let (pipeline, setting) = (&at_step.pipeline, self.planner.setting);
+        let (pipeline, setting) = (&stepped.pipeline, self.planner.setting);
         let (planned, tuning) = (rows.attack.as_ref().context("an attack's rows name it")?, pipeline.guard.tuning());
         let threat = match (&planned.attack, planned.threat()) {
             (_, Some(Threat::Static)) => Threat::Static,
