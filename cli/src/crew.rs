@@ -4,10 +4,12 @@ use crate::arguments::DeviceOptions;
 use anyhow::{Context, Result, bail, ensure};
 use prefixlab_devices::{Device, Slot};
 use prefixlab_experiment::plan::{Needs, Node, Plan};
-use std::path::PathBuf;
+use std::{path::PathBuf, process::Command};
 
 /// A GPU's worker only feeds it.
 const MOST_THREADS_PER_GPU: usize = 4;
+const INSTALL: &str =
+    "install torch with `pip install torch==2.11.0` beside prefixlab, or in a checkout run `make build TORCH=full`";
 
 pub struct Crew {
     pub devices: Vec<Device>,
@@ -71,4 +73,13 @@ pub fn worker_program() -> Result<PathBuf> {
         program.display()
     );
     Ok(program)
+}
+
+/// What the worker prints on an errand that needs libtorch.
+pub fn ask_worker(errand: &[&str]) -> Result<String> {
+    let output = Command::new(worker_program()?).args(errand).output()?;
+    let [said, complaint] =
+        [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text).trim().to_string());
+    ensure!(output.status.success(), "{complaint:.300} ({}); {INSTALL}", output.status);
+    Ok(said)
 }

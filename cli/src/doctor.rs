@@ -1,20 +1,17 @@
 //! `doctor`: checks what a run needs, and says how to mend what it lacks.
 
 use crate::arguments::DeviceOptions;
-use crate::crew::{Crew, worker_program};
+use crate::crew::{Crew, ask_worker};
 use crate::output::say;
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use prefixlab_coordinator::reader::Place;
 use prefixlab_devices::{Device, Precision, Slot};
 use prefixlab_models::hub;
 use prefixlab_report::format::{bytes, harmless};
 use std::path::Path;
-use std::process::Command;
 
 /// Enough for a small model and a lab.
 const ENOUGH_BYTES: u64 = 2 << 30;
-const INSTALL: &str =
-    "install torch with `pip install torch==2.11.0` beside prefixlab, or in a checkout run `make build TORCH=full`";
 
 /// Returns whether all is well.
 pub fn doctor(place: &Place, options: &DeviceOptions) -> Result<bool> {
@@ -50,11 +47,7 @@ pub fn doctor(place: &Place, options: &DeviceOptions) -> Result<bool> {
 }
 
 fn probe(slot: Slot) -> Result<String> {
-    let output = Command::new(worker_program()?).args(["probe", &slot.to_string()]).output()?;
-    let [said, complaint] =
-        [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text).trim().to_string());
-    ensure!(output.status.success(), "{complaint:.300} ({}); {INSTALL}", output.status);
-    Ok(said)
+    ask_worker(&["probe", &slot.to_string()])
 }
 
 fn check_device(device: &Device, threads: usize) -> Result<String> {

@@ -1,32 +1,31 @@
 //! What a run would do, and about how long it would take.
 
-use crate::crew::Crew;
+use crate::crew::{Crew, ask_worker};
 use crate::output;
 use crate::prepare::Prepared;
 use anyhow::Result;
 use prefixlab_coordinator::{reader::Place, store::Table};
-use prefixlab_devices::{Precision, Slot};
+use prefixlab_devices::Slot;
 use prefixlab_experiment::plan::{Input, Node, Plan};
-use prefixlab_report::format::{Format, duration};
+use prefixlab_report::format::{Format, duration, harmless};
 use prefixlab_report::grouped;
 use std::collections::HashMap;
 
-/// Operations per second to assume until a lab has timed the device. They are rough, and the output says so.
-const CPU_THREAD_BF16: f64 = 400e9;
-const CPU_THREAD_F32: f64 = 100e9;
-const GPU: f64 = 30e12;
+/// The share of a bare product's speed that whole jobs reach on a CPU.
+const CPU_EFFICIENCY: f64 = 0.75;
+/// Operations per second. How much of a GPU's speed a job reaches has not been measured, so this is a plain guess.
+const GPU_GUESS: f64 = 30e12;
 /// Less work than this says more about overheads than about a device.
 const ENOUGH_SECONDS: f64 = 5.0;
 
 pub async fn print(prepared: &Prepared, place: &Place, crew: &Crew) -> Result<()> {
     let plan = &prepared.planned.plan;
     let measured = measured_rates(place, &crew.kind()).await?;
-    let assumed = match (crew.devices[0].slot, plan.precision.unwrap_or(crew.devices[0].precision)) {
-        (Slot::Cpu, Precision::Bf16) => CPU_THREAD_BF16 * crew.threads as f64,
-        (Slot::Cpu, Precision::F32) => CPU_THREAD_F32 * crew.threads as f64,
-        (Slot::Cuda(_), _) => GPU,
+    let overall = match measured.get("") {
+        Some(&rate) => Ok((rate, "by this lab's earlier jobs")),
+        None => rate_before_any_job(plan, crew),
     };
-    let rate = |kind: &str| measured.get(kind).or(measured.get("")).copied().unwrap_or(assumed);
+    let rate = |kind: &str| measured.get(kind).copied().unwrap_or(overall.as_ref().map_or(f64::INFINITY, |it| it.0));
 
     let (mut seconds, mut ends, originals) = (Vec::new(), Vec::<f64>::new(), originals(plan));
     for (index, (node, reused)) in plan.nodes.iter().zip(&prepared.reused).enumerate() {
@@ -36,7 +35,8 @@ pub async fn print(prepared: &Prepared, place: &Place, crew: &Crew) -> Result<()
     let table = |heading: &str, groups: Vec<Vec<usize>>, name: fn(&Node) -> &str| {
         let rows = groups.iter().map(|nodes| {
             let reused = nodes.iter().filter(|&&node| prepared.reused[node].is_some()).count();
-            let estimate = (reused < nodes.len()).then(|| duration(nodes.iter().map(|&node| seconds[node]).sum()));
+            let estimate = (reused < nodes.len() && overall.is_ok())
+                .then(|| duration(nodes.iter().map(|&node| seconds[node]).sum()));
             vec![name(&plan.nodes[nodes[0]]).into(), nodes.len().into(), reused.into(), estimate.into()]
         });
         Table { columns: [heading, "shards", "reused", "estimate"].map(String::from).into(), rows: rows.collect() }
@@ -52,16 +52,23 @@ pub async fn print(prepared: &Prepared, place: &Place, crew: &Crew) -> Result<()
 
     let (reused, workers) = (prepared.reused.iter().flatten().count(), crew.devices.len());
     let total = ends.into_iter().fold(seconds.iter().sum::<f64>() / workers as f64, f64::max);
-    let basis =
-        if measured.is_empty() { "a guess, until this lab has timed the device" } else { "by this lab's earlier jobs" };
-    output::say(&format!(
-        "\n{} jobs in {} shards: {reused} reused, {} to run.\nAbout {} on {workers} x {} ({basis}).",
-        jobs,
-        plan.nodes.len(),
-        plan.nodes.len() - reused,
-        duration(total),
-        crew.kind()
-    ))
+    let time = match overall {
+        Ok((_, basis)) => format!("About {} on {workers} x {} ({basis}).", duration(total), crew.kind()),
+        Err(error) => harmless(&format!("The time is not known, as no worker starts here: {error:#}"), &[]),
+    };
+    let shards = plan.nodes.len();
+    output::say(&format!("\n{jobs} jobs in {shards} shards: {reused} reused, {} to run.\n{time}", shards - reused))
+}
+
+/// Operations per second, and where that figure comes from. CPUs of one name can differ by more than twice.
+fn rate_before_any_job(plan: &Plan, crew: &Crew) -> Result<(f64, &'static str)> {
+    let device = &crew.devices[0];
+    if device.slot != Slot::Cpu {
+        return Ok((GPU_GUESS, "a guess, until this lab has timed the device"));
+    }
+    let precision = plan.precision.unwrap_or(device.precision).to_string();
+    let products: f64 = ask_worker(&["speed", &crew.threads.to_string(), &precision])?.parse()?;
+    Ok((CPU_EFFICIENCY * products, "by a short test of its speed"))
 }
 
 /// For each node, the first that will have the same key. Two defences may well try the same step sizes.

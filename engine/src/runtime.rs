@@ -1,8 +1,10 @@
 //! The device that the engine computes on.
 
-use crate::kernels::{Kernels, bridge};
+use crate::kernels::{Kernels, bridge, linear::Linear};
+use crate::tensors::kind;
 use anyhow::{Context, Result, ensure};
 use prefixlab_devices::{Precision, Slot, cpu_has_fast_bf16, proc_bytes};
+use std::time::{Duration, Instant};
 use tch::{Device, Kind, Tensor};
 
 #[derive(Clone, Copy, Debug)]
@@ -49,6 +51,22 @@ impl Runtime {
     /// oneDNN refuses bf16 on older CPUs.
     pub(crate) fn linear_kernels(&self, precision: Precision) -> Kernels {
         if precision == Precision::Bf16 && !cpu_has_fast_bf16() { Kernels::Plain } else { self.kernels }
+    }
+
+    /// The operations per second of a product like a model's, as the median over a fifth of a second.
+    pub fn product_speed(&self, precision: Precision) -> f64 {
+        let (rows, inputs, outputs) = (self.pack_tokens as i64, 1024, 2048);
+        let [x, weight] = [rows, outputs].map(|rows| Tensor::randn([rows, inputs], (kind(precision), self.device)));
+        let layer = Linear::new(weight, None, self.linear_kernels(precision));
+        let mut times = Vec::new();
+        while times.iter().sum::<Duration>() < Duration::from_millis(200) {
+            let started = Instant::now();
+            drop(layer.apply(&x));
+            self.synchronize();
+            times.push(started.elapsed());
+        }
+        times.sort();
+        (2 * rows * inputs * outputs) as f64 / times[(times.len() - 1) / 2].as_secs_f64()
     }
 
     /// Waits for the device to finish what it has been given.

@@ -89,6 +89,18 @@ fn plan(tables: &str) -> Plan {
     plan_text(&format!("{HEAD}{tables}")).unwrap()
 }
 
+#[test]
+fn a_query_costs_less_behind_a_long_start_and_a_defence_more_on_disguised_text() {
+    let cost = |template: &str, job: &str| {
+        let tables = "[prefixes.standard]\n[attacks.pwws]\n[attacks.viper]\n[defences.robust-prefix]\nlr = 0.1";
+        let plan = plan_text(&format!("{}{tables}", HEAD.replace("{text} ?", template))).unwrap();
+        plan.nodes.iter().filter(|node| node.job.ends_with(job)).map(|node| node.cost).sum::<f64>()
+    };
+    let long = "word ".repeat(50);
+    assert!(cost(&format!("{long}{{text}}"), "/pwws") < 0.5 * cost(&format!("{{text}}{long}"), "/pwws"));
+    assert!(cost("{text}", "/viper/robust-prefix") > 2.0 * cost("{text}", "/pwws/robust-prefix"));
+}
+
 fn test_cells(plan: &Plan) -> Vec<String> {
     let cells = plan.cells.iter().filter(|cell| cell.role == Role::Test);
     cells

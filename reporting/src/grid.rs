@@ -63,7 +63,7 @@ impl Seeds {
             (cell.per_attack == 1, "‡"),
         ];
         let marks: String = marks.into_iter().filter_map(|(applies, mark)| applies.then_some(mark)).collect();
-        if is_useless && cell.attack != CLEAN {
+        if is_useless {
             return USELESS.into();
         }
         let sweep = format!("{}@{}", cell.sweep, cell.revision);
@@ -162,16 +162,23 @@ impl Grid {
         self.cells().filter(|cell| cell.attack == CLEAN).find_map(|cell| cell.majority)
     }
 
-    /// A defence that breaks a working classifier would score about as well under any attack as it does clean.
-    pub fn is_useless(&self, row: &Row) -> bool {
+    /// A defence that breaks a working classifier would score about as well under any attack as it does clean. A step
+    /// size that was chosen for one attack is judged by its own clean accuracy.
+    pub fn is_useless(&self, row: &Row, attacked: &Seeds) -> bool {
         let clean = row.cells().filter(|cell| cell.attack == CLEAN).collect_vec();
-        let is_at_chance = |accuracy: fn(&Cell) -> Option<f64>| {
-            let (accuracies, rows) =
-                (clean.iter().filter_map(|cell| accuracy(cell)), clean.iter().find_map(|cell| cell.rows)?);
-            let accuracies = Some(accuracies.collect_vec()).filter(|all| !all.is_empty())?;
-            Some(wilson(mean(&accuracies) * rows as f64, rows as f64).0 <= self.majority()?)
+        let has_own_step_size = attacked.0.iter().any(|cell| cell.is_test() && cell.per_attack == 1);
+        let judged = if has_own_step_size { attacked.0.iter().collect() } else { clean.clone() };
+        let is_at_chance = |accuracies: Vec<f64>| {
+            let rows = judged.iter().find_map(|cell| cell.rows).filter(|_| !accuracies.is_empty())? as f64;
+            Some(wilson(mean(&accuracies) * rows, rows).0 <= self.majority()?)
         };
-        is_at_chance(|cell| cell.accuracy) == Some(true) && is_at_chance(|cell| cell.undefended_accuracy) == Some(false)
+        attacked.0.iter().any(|cell| cell.attack != CLEAN)
+            && is_at_chance(judged.iter().filter_map(|cell| cell.clean_accuracy).collect()) == Some(true)
+            && is_at_chance(clean.iter().filter_map(|cell| cell.undefended_accuracy).collect()) == Some(false)
+    }
+
+    pub fn is_ever_useless(&self, row: &Row) -> bool {
+        row.by_column.iter().any(|attacked| self.is_useless(row, attacked))
     }
 
     pub fn sheet(&self, metric: Metric) -> Sheet {
@@ -182,7 +189,7 @@ impl Grid {
             let keys = [row.prefix.clone(), row.defence.clone(), row.variant.clone(), row.step_size()].map(Entry::from);
             sheet.rows.push(
                 keys.into_iter()
-                    .chain(row.by_column.iter().map(|seeds| seeds.entry(metric, self.is_useless(row))))
+                    .chain(row.by_column.iter().map(|seeds| seeds.entry(metric, self.is_useless(row, seeds))))
                     .collect(),
             );
         }
@@ -244,8 +251,8 @@ impl Grid {
             has(|cell| cell.per_attack == 1).then(|| "‡ The step size was chosen knowing the attack.".into()),
             has(|cell| cell.role == "worst").then(|| "The worst case is the rows that are right when clean and under every attack.".into()),
             has(|cell| cell.role == "certificate").then(|| "Certified rows are right under every text within that many changes.".into()),
-            self.rows.iter().any(|row| self.is_useless(row)).then(|| {
-                "A useless defence is not clearly better than the commonest label on clean rows, so its accuracy under attack means nothing.".into()
+            self.rows.iter().any(|row| self.is_ever_useless(row)).then(|| {
+                "A useless defence is not clearly better than the commonest label on clean rows, so its accuracy under attack means nothing; `results --long` has both.".into()
             }),
             has(|cell| cell.transferred == 1)
                 .then(|| "† Transferred: the attack was not made for this prefix.".into()),

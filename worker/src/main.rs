@@ -47,10 +47,11 @@ struct Arguments {
 }
 
 fn main() {
-    // `prefixlab predict` and `prefixlab doctor` need libtorch too, but no coordinator.
+    // `predict`, `doctor` and a dry run need libtorch too, but no coordinator.
     let errand = match &std::env::args().skip(1).collect::<Vec<_>>()[..] {
         [name, request] if name == "predict" => Some(predict::serve(request)),
         [name, device] if name == "probe" => Some(probe::check(device)),
+        [name, threads, precision] if name == "speed" => Some(probe::speed(threads, precision)),
         _ => None,
     };
     if let Some(done) = errand {

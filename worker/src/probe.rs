@@ -1,7 +1,7 @@
-//! For `prefixlab doctor`: shows that libtorch can compute on a device.
+//! For `prefixlab doctor` and a dry run: shows that libtorch can compute on a device, and how fast.
 
 use anyhow::{Result, ensure};
-use prefixlab_devices::Device;
+use prefixlab_devices::{Device, Slot};
 use prefixlab_engine::runtime::Runtime;
 use prefixlab_engine::tensors::{download, upload};
 
@@ -13,5 +13,12 @@ pub fn check(slot: &str) -> Result<()> {
     let maps = std::fs::read_to_string("/proc/self/maps")?;
     let folder = maps.lines().find_map(|line| line[line.find('/')?..].strip_suffix("/libtorch_cpu.so"));
     println!("libtorch {} in {}", prefixlab_engine::libtorch_version(), folder.unwrap_or("an unknown folder"));
+    Ok(())
+}
+
+/// Prints the CPU's operations per second.
+pub fn speed(threads: &str, precision: &str) -> Result<()> {
+    let runtime = Runtime::start(&Device::at(Slot::Cpu)?, threads.parse()?)?;
+    println!("{}", runtime.product_speed(precision.parse()?));
     Ok(())
 }

@@ -2,7 +2,8 @@
 
 use super::Kernels;
 use super::bridge::{parallel_for, with_backward};
-use super::lanes::{Number, Rows, for_kind};
+use super::lanes::{LANES, Number, Rows, for_kind, keep_loop_scalar};
+use itertools::izip;
 use multiversion::multiversion;
 use std::ops::Range;
 use tch::{Kind, Tensor};
@@ -65,13 +66,44 @@ fn turn_rows<T: Number>(
         let (cos, sin) = turns.read(row, 0..head_width).split_at(head_width / 2);
         out[turned..].copy_from_slice(&x[turned..]);
         for (out, x) in out[..turned].chunks_exact_mut(head_width).zip(x.chunks_exact(head_width)) {
-            let ((first, second), (a, b)) = (out.split_at_mut(head_width / 2), x.split_at(head_width / 2));
-            for (((first, second), (a, b)), (cos, sin)) in
-                first.iter_mut().zip(second).zip(a.iter().zip(b)).zip(cos.iter().zip(sin))
-            {
-                let (a, b, sin) = (a.widen(), b.widen(), direction * sin);
-                (*first, *second) = (T::narrow(a * cos - b * sin), T::narrow(b * cos + a * sin));
+            // Left to the compiler, a loop as short as half a head stays scalar.
+            if cos.len() % LANES == 0 {
+                turn_head::<T, LANES>(x, [cos, sin], direction, out);
+            } else {
+                turn_head::<T, 1>(x, [cos, sin], direction, out);
             }
+        }
+    }
+}
+
+/// `N` pairs at a time.
+#[inline(always)]
+fn turn_head<T: Number, const N: usize>(x: &[T], turns: [&[f32]; 2], direction: f32, out: &mut [T]) {
+    let [cos, sin] = turns.map(|all| all.as_chunks::<N>().0);
+    let (a, b) = x.as_chunks::<N>().0.split_at(cos.len());
+    let (first, second) = out.as_chunks_mut::<N>().0.split_at_mut(cos.len());
+    for (first, second, &a, &b, &cos, &sin) in izip!(first, second, a, b, cos, sin) {
+        keep_loop_scalar();
+        for i in 0..N {
+            let (a, b, sin) = (a[i].widen(), b[i].widen(), direction * sin[i]);
+            (first[i], second[i]) = (T::narrow(a * cos[i] - b * sin), T::narrow(b * cos[i] + a * sin));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn heads_of_any_width_turn_as_under_tensor_operations() {
+        tch::manual_seed(1);
+        for head_width in [6, 32, 64] {
+            let draw = |shape: &[i64]| Tensor::randn(shape, tch::kind::FLOAT_CPU);
+            let turns = Turns::new(&Tensor::from_slice(&[0, 3, 17]), &draw(&[head_width / 2]));
+            let x = draw(&[3, 3 * head_width]);
+            let [ours, plain] = [Kernels::Cpu, Kernels::Plain].map(|it| turns.apply(it, &x, 2 * head_width as usize));
+            assert!(ours.allclose(&plain, 0.0, 1e-6, false), "{head_width}");
         }
     }
 }

@@ -35,12 +35,7 @@ pub struct Split {
     pub rows_in_file: usize,
     pub examples: Vec<Example>,
     pub whole: Input,
-    /// The mean length of a prompt.
-    pub tokens: f64,
-    /// The mean count of words in the attacked text.
-    pub words: f64,
-    /// What scoring a row adds to its prompt, where labels are read whole.
-    pub label_tokens: f64,
+    pub lengths: cost::Lengths,
 }
 
 /// A prefix, as something to attack and defend.
@@ -72,18 +67,9 @@ impl<'a> TaskData<'a> {
         graph.warnings.extend(warnings);
         let mut upload = |split: splits::Split| -> Result<Split> {
             split.files.iter().try_for_each(|(name, path)| graph.record("data", name.clone(), path))?;
-            let ((tokens, words), label_tokens) =
-                (cost::mean_lengths(&task, &split.examples), cost::label_tokens(&task));
+            let lengths = cost::Lengths::of(&task, &split.examples);
             let (name, whole) = (split.name().into(), graph.upload_json(&split.examples));
-            Ok(Split {
-                name,
-                rows_in_file: split.rows_in_file,
-                examples: split.examples,
-                whole,
-                tokens,
-                words,
-                label_tokens,
-            })
+            Ok(Split { name, rows_in_file: split.rows_in_file, examples: split.examples, whole, lengths })
         };
         let (train, dev, test) =
             (train.map(&mut upload).transpose()?, dev.map(&mut upload).transpose()?, upload(test)?);

@@ -6,7 +6,6 @@ use anyhow::Result;
 use itertools::{Itertools, iproduct};
 use plotters::prelude::*;
 use plotters::style::text_anchor::HPos;
-use prefixlab_experiment::sweep::CLEAN;
 
 /// Of the room for one attack, the share that its bars take.
 const GROUP: f64 = 0.8;
@@ -22,7 +21,7 @@ pub fn bars(grid: &Grid) -> Result<Option<Figure>> {
         let mut chart = axes(area, ("", 0.0..count as f64), ("accuracy (%)", 0.0..100.0))?;
         let bar = (GROUP / rows.len() as f64).min(0.3);
         for ((series, row), column) in iproduct!(rows.iter().enumerate(), 0..count) {
-            let is_shown = grid.columns[column] == CLEAN || !grid.is_useless(row);
+            let is_shown = !grid.is_useless(row, &row.by_column[column]);
             let Some(score) = row.by_column[column].score(Metric::Accuracy).filter(|_| is_shown) else { continue };
             let (middle, mean) =
                 (column as f64 + 0.5 + bar * (series as f64 - (rows.len() - 1) as f64 / 2.0), 100.0 * score.mean);

@@ -125,7 +125,7 @@ pub async fn robustness_by_cost(selection: &Selection<'_>, grid: &Grid) -> Resul
     let rows = grid
         .rows
         .iter()
-        .filter(|row| !grid.is_useless(row) && row.cells().any(|cell| seconds.contains_key(&cell.job)))
+        .filter(|row| !grid.is_ever_useless(row) && row.cells().any(|cell| seconds.contains_key(&cell.job)))
         .collect_vec();
     let is_common = |&column: &usize| {
         rows.iter().all(|row| {

@@ -1,5 +1,6 @@
 use super::*;
 use prefixlab_experiment::digest::Digest;
+use prefixlab_experiment::job::Spec;
 use prefixlab_experiment::plan::{Input, Needs, Node};
 use prefixlab_proto::from_worker::Message;
 use prefixlab_proto::{Ended, Hello, Offer, PROTOCOL, Submission, describe};
@@ -172,4 +173,20 @@ fn time_on_times_every_training_on_each_named_kind() {
             ["adversarial", "x2", "timed"]
         ])
     );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_job_of_an_earlier_build_fails_alone_and_one_of_a_later_build_is_handed_back() {
+    let (project, _server, client) = serving("").await;
+    let spec = serde_json::to_string(&Spec::Transform { fronts: Vec::new() }).unwrap();
+    let planned_by = |version| vec![Node { version, spec: spec.clone(), ..node("job", &[]) }];
+    let worker = project.worker();
+    stand_in::submit(&client, "earlier", planned_by(0)).await.unwrap();
+    stand_in::ended(&client).await.unwrap();
+    let status = project.expect(0, "status earlier").out;
+    assert!(status.contains("an earlier prefixlab planned this job; submit the sweep again"), "{status}");
+
+    stand_in::submit(&client, "later", planned_by(99)).await.unwrap();
+    worker.wait_for("this worker has another version of the job's method");
+    assert!(!project.expect(0, "status later").out.contains("failed"));
 }

@@ -79,6 +79,40 @@ fn every_family_gets_its_jobs_and_meets_the_attack_that_knows_it() {
 }
 
 #[test]
+fn a_step_size_that_makes_a_coin_toss_for_one_attack_is_shown_as_useless_there_alone() {
+    let project = run("
+        [attacks.textbugger]
+        [attacks.harmless]
+        method = 'file'
+        path = 'test.jsonl'
+        dev_path = 'dev.jsonl'
+        [defences.robust-prefix]
+        choose = 'per-attack'
+        grid = [1]
+    ");
+    let chosen =
+        project.query("SELECT attack, settings ->> '$.defence.lr', clean_accuracy < 0.6 FROM results WHERE defence <> 'none' ORDER BY 1");
+    assert_eq!(chosen, json!([["clean", 0.0, 0], ["harmless", 0.0, 0], ["textbugger", 1.0, 1]]));
+    for (attack, is_useless) in [("textbugger", true), ("harmless", false)] {
+        let grid = project.expect(0, &format!("results --attack {attack}")).out;
+        let line = grid.lines().find(|line| line.contains("robust-prefix")).unwrap();
+        assert_eq!(line.contains("useless"), is_useless, "{grid}");
+    }
+}
+
+#[test]
+fn a_text_that_a_defence_makes_too_long_counts_as_cut() {
+    let project = Project::default();
+    let pad = "import json, sys\nfor line in sys.stdin:\n    \
+        print(json.dumps({'texts': [text + ' the' * 200 for text in json.loads(line)['texts']]}), flush=True)";
+    project.write("pad.py", pad);
+    project.sweep(&format!("{QUICK}[defences.pad]\nmethod = 'command'\ncommand = 'python3 pad.py'"));
+    project.run();
+    let cut = project.query("SELECT defence, sum(cut) FROM predictions GROUP BY 1 ORDER BY 1");
+    assert_eq!(cut, json!([["none", 0], ["pad", 150]]));
+}
+
+#[test]
 fn a_defence_that_answers_at_random_is_shown_as_useless() {
     let project = Project::default();
     let coin = "import json, random, sys\nrandom.seed(1)\npool = [json.loads(line)['text'] for line in open('train.jsonl')]\n\

@@ -144,10 +144,10 @@ fn max_tokens_caps_what_is_read_and_attacked() {
             .collect::<Vec<_>>()
     };
     project.sweep(&format!("max_tokens = 8\n{QUICK}[attacks.textbugger]\n[attacks.viper]\n[attacks.typos]\nrate = 1"));
-    let outcomes = [" awful dreadful", " superb lovely"].map(|tail| {
+    let outcomes = [" awful dreadful", " superb lovely story and music"].map(|tail| {
         project.write_rows("test.jsonl", &rows(tail));
         assert!(project.run().err.contains("40 texts were cut"));
-        project.query("SELECT attack, row, confidence, edits FROM predictions ORDER BY 1, 2")
+        project.query("SELECT attack, row, confidence, edits, words_changed FROM predictions ORDER BY 1, 2")
     });
     assert!(outcomes[0] == outcomes[1] && outcomes[0].to_string().contains("from"));
 }

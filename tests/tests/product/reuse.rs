@@ -1,8 +1,8 @@
 use super::QUICK;
 use prefixlab_models::tiny::Tiny;
-use prefixlab_tests::Project;
+use prefixlab_tests::{Project, binary};
 use serde_json::{Value, json};
-use std::fs;
+use std::{fs, os::unix::fs::PermissionsExt};
 
 /// Runs the sweep, and returns the jobs that this computed, without the part of their names that they share.
 fn computed(project: &Project) -> Vec<String> {
@@ -27,6 +27,28 @@ fn a_dry_run_counts_the_time_of_equal_jobs_once() {
     let plan = project.expect(0, "run s.toml --dry-run").out;
     let is_free = plan.lines().filter(|line| line.starts_with("train:")).map(|line| line.ends_with(" 0.0 s"));
     assert_eq!(is_free.collect::<Vec<_>>(), [false, true], "{plan}");
+}
+
+#[test]
+fn a_first_estimate_follows_the_speed_that_a_worker_finds_and_a_plan_needs_no_worker() {
+    let project = Project::default();
+    project.sweep(QUICK);
+    fs::copy(binary("prefixlab"), project.path("prefixlab")).unwrap();
+    let plan = || Project::output(project.program("./prefixlab").args(["run", "s.toml", "--dry-run"]));
+    let alone = plan();
+    assert!(alone.status == Some(0) && alone.out.contains("3 to run.\nThe time is not known"), "{}", alone.out);
+
+    let seconds_at = |speed: f64| {
+        project.write("prefixlab-worker", format!("#!/bin/sh\necho {speed}"));
+        fs::set_permissions(project.path("prefixlab-worker"), PermissionsExt::from_mode(0o755)).unwrap();
+        let printed = plan().out;
+        printed
+            .split_once("About ")
+            .and_then(|(_, rest)| rest.split_once(" s on")?.0.parse::<f64>().ok())
+            .expect(&printed)
+    };
+    assert!((seconds_at(1e8) / seconds_at(4e8) - 4.0).abs() < 0.3);
+    assert!(project.expect(0, "run s.toml --dry-run").out.contains("by a short test of its speed"));
 }
 
 #[test]

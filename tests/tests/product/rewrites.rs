@@ -58,6 +58,18 @@ fn a_served_model_rewrites_each_row_once_and_the_saved_file_replays_the_run() {
 }
 
 #[test]
+fn a_job_whose_name_is_the_start_of_anothers_can_be_asked_for_its_rewrites() {
+    let project = Project::default();
+    project.sweep(&format!(
+        "{QUICK}[attacks.rewrite]\ntest_rows = 4\n[attacks.rewrite-more]\nmethod = 'rewrite'\ntest_rows = 9"
+    ));
+    project.run();
+    let rows = |job: &str| project.expect(0, &format!("candidates s {job}")).out.lines().count();
+    assert_eq!((rows("rewrite:toy/rewrite"), rows("more")), (4, 9));
+    assert!(project.expect(2, "candidates s").err.contains("name one of these jobs"));
+}
+
+#[test]
 fn a_file_of_rewrites_that_does_not_fit_the_data_is_refused_by_line() {
     let project = Project::default();
     project.write_rows("test.jsonl", &[("great".into(), 1), ("awful".into(), 0)]);

@@ -208,8 +208,11 @@ impl<'a> Defender<'a> {
     /// The defence on texts that are already made.
     fn replay(&self, rows: &Undefended, pipeline: &Pipeline) -> Result<Vec<Shard>> {
         let (setting, guard) = (self.planner.setting, &pipeline.guard);
-        let cost = cost::scoring(setting.facts(), setting.data.split(rows.cell.role)?, rows.count)
-            * self.overhead(pipeline)?;
+        let split = setting.data.split(rows.cell.role)?;
+        // Most front ends take an attack's accents off again.
+        let attack = rows.attack.as_ref().filter(|_| guard.fronts.is_empty());
+        let growth = attack.map_or(1.0, |planned| split.lengths.growth_under(&planned.attack));
+        let cost = growth * cost::scoring(setting.facts(), split, rows.count) * self.overhead(pipeline)?;
         let spec = |shard, shards| Spec::Defend {
             task: setting.task(),
             guard: guard.clone(),
