@@ -72,7 +72,7 @@ impl Splits {
             let examples = cut(&mut train.examples, size, seed);
             ensure!(
                 !train.examples.is_empty(),
-                "{} has too few different rows to cut {name} rows from; add rows, or `{name} = \"FILE\"`",
+                "{} has too few different texts to cut {name} rows from; check its column of texts, add rows, or add `{name} = \"FILE\"`",
                 train.name()
             );
             warnings.push(format!("{} {name} rows are cut from {}, by `data_seed`", examples.len(), train.name()));
