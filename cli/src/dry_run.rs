@@ -12,7 +12,7 @@ use prefixlab_report::grouped;
 use std::collections::HashMap;
 
 /// The share of a bare product's speed that whole jobs reach on a CPU.
-const CPU_EFFICIENCY: f64 = 0.75;
+const CPU_EFFICIENCY: f64 = 0.8;
 /// Operations per second. How much of a GPU's speed a job reaches has not been measured, so this is a plain guess.
 const GPU_GUESS: f64 = 30e12;
 /// Less work than this says more about overheads than about a device.

@@ -37,7 +37,11 @@ pub async fn training(selection: &Selection<'_>, target: Option<f64>) -> Result<
             nullif(timing, 'observed') AS timing
         FROM ({TO_TARGET})"
     );
-    Ok(Sheet::from(of_trainings(selection, target).table(&sql).await?).tidied("Training cost"))
+    let mut sheet = Sheet::from(of_trainings(selection, target).table(&sql).await?).tidied("Training cost");
+    if sheet.rows.len() > 1 && sheet.columns.iter().any(|column| column == "to standard") {
+        sheet.notes.push("The ratio to standard is of the time per epoch, which grows with a training's rows.".into());
+    }
+    Ok(sheet)
 }
 
 fn of_trainings<'a>(selection: &Selection<'a>, target: Option<f64>) -> Selection<'a> {
