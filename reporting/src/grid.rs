@@ -163,8 +163,12 @@ impl Grid {
     }
 
     /// A defence that breaks a working classifier would score about as well under any attack as it does clean. A step
-    /// size that was chosen for one attack is judged by its own clean accuracy.
+    /// size that was chosen for one attack is judged by its own clean accuracy, and a worst case by its parts.
     pub fn is_useless(&self, row: &Row, attacked: &Seeds) -> bool {
+        let is_worst_case = |seeds: &Seeds| seeds.0.iter().any(|cell| cell.role == "worst");
+        if is_worst_case(attacked) {
+            return row.by_column.iter().any(|other| !is_worst_case(other) && self.is_useless(row, other));
+        }
         let clean = row.cells().filter(|cell| cell.attack == CLEAN).collect_vec();
         let has_own_step_size = attacked.0.iter().any(|cell| cell.is_test() && cell.per_attack == 1);
         let judged = if has_own_step_size { attacked.0.iter().collect() } else { clean.clone() };

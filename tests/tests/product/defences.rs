@@ -98,6 +98,9 @@ fn a_step_size_that_makes_a_coin_toss_for_one_attack_is_shown_as_useless_there_a
         let line = grid.lines().find(|line| line.contains("robust-prefix")).unwrap();
         assert_eq!(line.contains("useless"), is_useless, "{grid}");
     }
+    let grid = project.expect(0, "results").out;
+    let line = grid.lines().find(|line| line.contains("robust-prefix")).unwrap();
+    assert_eq!(line.matches("useless").count(), 2, "the worst case rests on it too: {grid}");
 }
 
 #[test]
