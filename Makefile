@@ -6,23 +6,34 @@ TORCH ?= $(shell if [ -e .tools/libtorch/full ] || nvidia-smi -L >/dev/null 2>&1
 
 TORCH_full := torch==2.11.0
 TORCH_small := --no-deps $(TORCH_full) nvidia-cuda-cupti==13.0.85 nvidia-cuda-runtime==13.0.96
+HEADERS := --no-deps nvidia-cuda-runtime==13.0.96 nvidia-cuda-crt==13.0.88
 DENY := 0.19.0
 CARGO_FLAGS := --release --workspace --locked
 export LIBTORCH := $(CURDIR)/.tools/libtorch/torch
 
-.PHONY: build demo test lint licences bench wheel check-wheel
+BUILD_TOOLS := .tools/libtorch/$(TORCH) .tools/cuda-headers/headers
 
-build: .tools/libtorch/$(TORCH)
+.PHONY: build demo test stand-ins check-gpu lint licences bench wheel check-wheel
+
+build: $(BUILD_TOOLS)
 	cargo build $(CARGO_FLAGS)
 
 demo: build demo/test.jsonl
 	target/release/prefixlab run examples/demo.toml
 	@cat examples/after-demo.txt
 
-test: build
+test: build stand-ins
 	cargo test $(CARGO_FLAGS)
 
-lint: .tools/libtorch/$(TORCH) .tools/lint/installed
+stand-ins: $(BUILD_TOOLS)
+	$(MAKE) --no-print-directory --silent --jobs 2 -C tests/gpu OUT=$(abspath $(or $(CARGO_TARGET_DIR),target))/release/stand-ins
+
+# These need torch with its CUDA libraries, but no GPU.
+check-gpu: build stand-ins .tools/peer/installed
+	cargo test $(CARGO_FLAGS) --test counting -- --ignored
+	tests/gpu/rehearse.sh
+
+lint: $(BUILD_TOOLS) .tools/lint/installed
 	cargo fmt --all --check
 	cargo clippy $(CARGO_FLAGS) --all-targets -- --deny warnings
 	.tools/lint/bin/ruff format --check bench examples python tests/installed
@@ -55,10 +66,22 @@ bench: build demo/test.jsonl .tools/peer/installed
 demo/test.jsonl: examples/demo_data.py
 	$(PYTHON) examples/demo_data.py demo
 
+# What is installed stays until its successor is whole, since a GPU's node may have no network.
+define install
+	rm -rf $(@D).new
+	$(PYTHON) -m pip install --quiet --no-compile --target $(@D).new $(1) || { \
+		echo "Nothing was changed. If this machine has no network, run \`make build TORCH=$(TORCH)\` on one that has." >&2; \
+		exit 1; }
+	touch $(@D).new/$(@F)
+	rm -rf $(@D)
+	mv $(@D).new $(@D)
+endef
+
 .tools/libtorch/small .tools/libtorch/full:
-	rm -rf .tools/libtorch
-	$(PYTHON) -m pip install --quiet --no-compile --target .tools/libtorch $(TORCH_$(@F))
-	touch $@
+	$(call install,$(TORCH_$(@F)))
+
+.tools/cuda-headers/headers:
+	$(call install,$(HEADERS))
 
 # conda-forge's build saves several minutes of compiling.
 .tools/deny/bin/cargo-deny:

@@ -11,8 +11,9 @@ BINARIES = Path(os.environ.get("PREFIXLAB_BIN", Path(__file__).resolve().parent.
 Row = dict[str, Any]
 
 
-def output_of(*command: object) -> str:
-    done = subprocess.run([str(part) for part in command], capture_output=True, text=True, check=False)
+def output_of(*command: object, variables: dict[str, str] | None = None) -> str:
+    environment = os.environ | (variables or {})
+    done = subprocess.run([str(part) for part in command], env=environment, capture_output=True, text=True, check=False)
     if done.returncode != 0:
         raise SystemExit(f"{command[0]} ended with status {done.returncode}:\n{done.stderr}")
     return done.stdout

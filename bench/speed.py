@@ -8,7 +8,7 @@ import statistics
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +22,13 @@ PREFIX_LENGTH = 10
 TUNING_STEPS = 10
 PROGRAM = Path(__file__).resolve().parent.parent / "examples/drop_words.py"
 FROM_FILE = '[prefixes.file]\npath = "prefix.safetensors"\n'
-# The peer's recipe. Dev rows are scored once, outside the time that is compared.
-PAPER = 'recipe = "paper"\nepochs = 1\neval_every = 1000\n'
+# Dev rows are scored once, outside the time that is compared.
+ONE_EPOCH = "epochs = 1\neval_every = 1000000\ntogether = true\n"
+# prefixlab's default.
+ROBUST_BATCH = 64
+COLUMNS = ["rows", "prefixlab", "tuned peer", "speed-up", "in the model", "share of product speed", "peak memory", "peer's"]
+# On a GPU the peer is timed both ways, and its best is shown. cuDNN's attention makes a plan for each new shape.
+GPU_PEER_VARIANTS = [{}, {"TORCH_CUDNN_SDPA_DEPRIORITIZED": "1"}]
 
 
 @dataclass(frozen=True)
@@ -39,39 +44,43 @@ class Job:
     seeds: int = 1
 
 
-def training(name: str, title: str, rows: int, batch: int, pgd: int = 0, seeds: int = 1) -> Job:
+def training(name: str, title: str, rows: int, batch: int, recipe: str, pgd: int = 0, seeds: int = 1) -> Job:
     table = f"[prefixes.adversarial]\npgd_steps = {pgd}" if pgd else "[prefixes.standard]"
-    tables = f"{table}\n{PAPER}batch = {batch}\ntogether = true\n"
-    return Job(name, title, rows, tables, "train:%", f"train --batch {batch} --pgd {pgd}", seeds)
+    tables = f'{table}\n{ONE_EPOCH}recipe = "{recipe}"\nbatch = {batch}\n'
+    title = f"{title}, batch {batch}" + ", the paper's recipe" * (recipe == "paper")
+    return Job(name, title, rows, tables, "train:%", f"train --recipe {recipe} --batch {batch} --pgd {pgd}", seeds)
 
 
 def attack(name: str, title: str, rows: int, keys: str = "") -> Job:
-    return Job(name, f"{title}, {rows} rows", rows, f"{FROM_FILE}[attacks.{name}]\n{keys}", "attack:%", None)
+    return Job(name, title, rows, f"{FROM_FILE}[attacks.{name}]\n{keys}", "attack:%", None)
 
 
 JOBS = [
-    Job("score", "score 256 rows", 256, FROM_FILE, "evaluate:%", "score"),
-    Job("queries", "attack queries, 16 rows", 16, FROM_FILE, "evaluate:%", "attack"),
+    Job("score", "scoring", 256, FROM_FILE, "evaluate:%", "score"),
+    Job("queries", "attack queries", 16, FROM_FILE, "evaluate:%", "attack"),
     Job(
         "robust",
-        "robust tuning, 64 rows",
-        64,
-        FROM_FILE + "[defences.robust-prefix]\nlr = 0.05\nbatch = 32\n",
+        "robust tuning",
+        128,
+        FROM_FILE + "[defences.robust-prefix]\nlr = 0.05\n",
         "evaluate:%/robust-prefix",
-        "robust --batch 32",
+        f"robust --batch {ROBUST_BATCH}",
     ),
-    training("train4", "training, 64 rows, batch 4", 64, 4),
-    training("train32", "training, 64 rows, batch 32", 64, 32),
-    training("pgd", "PGD-10, 16 rows, batch 4", 16, 4, pgd=10),
-    training("seeds", "8 seeds together, 64 rows, batch 4", 64, 4, seeds=8),
-    Job("collect", "collection, 128 rows", 128, FROM_FILE + "[defences.robust-prefix]\nlr = 0\n", "collect:%", None),
+    training("train4", "training", 64, 4, "default"),
+    training("train16", "training", 64, 16, "default"),
+    training("pgd", "PGD-10", 16, 4, "default", pgd=10),
+    training("seeds", "8 seeds together", 64, 4, "default", seeds=8),
+    training("paper4", "training", 64, 4, "paper"),
+    training("paper32", "training", 64, 32, "paper"),
+    training("paper-pgd", "PGD-10", 16, 4, "paper", pgd=10),
+    Job("collect", "collection", 128, FROM_FILE + "[defences.robust-prefix]\nlr = 0\n", "collect:%", None),
     attack("pwws", "PWWS", 8),
     attack("textbugger", "TextBugger", 16),
     attack("viper", "VIPER", 8, "max_queries = 20\n"),
     attack("rewrite", "rewriting by rule", 64),
     attack("typos", "typos", 128),
     attack("command", "examples/drop_words.py", 8, f"command = {json.dumps([sys.executable, str(PROGRAM)])}\n"),
-    Job("uat", "trigger search, 8 rows", 8, FROM_FILE + "[attacks.uat]\nepochs = 1\nbeam = 2\n", "search:%", None),
+    Job("uat", "trigger search", 8, FROM_FILE + "[attacks.uat]\nepochs = 1\nbeam = 2\n", "search:%", None),
 ]
 
 
@@ -123,9 +132,11 @@ class Bench:
         args, dtype = self.args, {"bf16": "bfloat16", "f32": "float32"}[self.args.precision]
         common = ["--tuned", "--dtype", dtype, "--model", args.model, "--data", args.data, "--device", args.device]
         task = ["--rows", job.rows, "--question", args.question, "--labels", *self.labels]
-        printed = lab.output_of(sys.executable, Path(__file__).with_name("peer.py"), *job.peer.split(), *common, *task)
-        found = json.loads(printed.splitlines()[-1])
-        return Measured(found["seconds"], found["peak_memory_bytes"])
+        command = [sys.executable, Path(__file__).with_name("peer.py"), *job.peer.split(), *common, *task]
+        variants = [{}] if args.device == "cpu" else GPU_PEER_VARIANTS
+        runs = [json.loads(lab.output_of(*command, variables=variables).splitlines()[-1]) for variables in variants]
+        best = min(runs, key=lambda run: run["seconds"])
+        return Measured(best["seconds"], best["peak_memory_bytes"])
 
     def product_flops(self, job: Job, tokens: int) -> float | None:
         """The operations in the blocks' matrix products, for the tokens that prefixlab computed."""
@@ -181,6 +192,7 @@ def main() -> None:
     parser.add_argument("--precision", choices=["bf16", "f32"], default="bf16")
     parser.add_argument("--jobs", nargs="+", choices=[job.name for job in JOBS], default=[job.name for job in JOBS])
     parser.add_argument("--repeats", type=int, default=1, help="runs of each side, in turn; the median is shown")
+    parser.add_argument("--scale", type=float, default=1, help="a factor on each job's rows")
     parser.add_argument("--no-peer", action="store_true")
     args = parser.parse_args()
     if Path(args.model).is_dir():
@@ -192,11 +204,9 @@ def main() -> None:
         print(
             f"{args.model}, {args.data}, {args.device}, {args.precision}; products reach {ceiling / 1e9:.0f} GFLOP/s\n"
         )
-        print(
-            "| job | prefixlab | tuned peer | speed-up | in the model | share of product speed | peak memory | peer's |"
-        )
-        print("|---|--:|--:|--:|--:|--:|--:|--:|")
+        print(f"| job | {' | '.join(COLUMNS)} |\n|---|{'--:|' * len(COLUMNS)}")
         for job in (job for job in JOBS if job.name in args.jobs):
+            job = replace(job, rows=min(max(2, round(job.rows * args.scale)), len(bench.rows)))
             pairs = [(bench.ours(job), bench.peer(job)) for _ in range(args.repeats)]
             ours, peers = median([pair[0] for pair in pairs]), [pair[1] for pair in pairs if pair[1]]
             flops = bench.product_flops(job, ours.tokens)
@@ -211,6 +221,7 @@ def main() -> None:
                 )
             cells = [
                 job.title,
+                str(job.rows),
                 f"{ours.seconds:.2f} s",
                 theirs,
                 ratio,

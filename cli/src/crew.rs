@@ -1,15 +1,18 @@
 //! Which workers this machine would start, and the program that they run.
 
 use crate::arguments::DeviceOptions;
+use crate::prepare::Prepared;
 use anyhow::{Context, Result, bail, ensure};
-use prefixlab_devices::{Device, Slot};
-use prefixlab_experiment::plan::{Needs, Node, Plan};
+use prefixlab_devices::{Device, Slot, hides_all};
+use prefixlab_experiment::plan::{Means, Node};
 use std::{path::PathBuf, process::Command};
 
 /// A GPU's worker only feeds it.
 const MOST_THREADS_PER_GPU: usize = 4;
+/// The status of a program whose libraries do not load.
+pub const CANNOT_LOAD: i32 = 127;
 const INSTALL: &str =
-    "install torch with `pip install torch==2.11.0` beside prefixlab, or in a checkout run `make build TORCH=full`";
+    "install torch with `pip install torch==2.11.0` beside prefixlab, or in a checkout run `make build`";
 
 pub struct Crew {
     pub devices: Vec<Device>,
@@ -21,14 +24,12 @@ pub struct Crew {
 impl Crew {
     pub fn choose(options: &DeviceOptions, allows_commands: bool) -> Result<Crew> {
         let devices = match &options.device[..] {
-            [] => Device::all(),
+            [] => Device::all()?,
             slots => slots.iter().map(|&slot| Device::at(slot)).collect::<Result<_, _>>()?,
         };
         let wanted = std::env::var("CUDA_VISIBLE_DEVICES").unwrap_or_default();
         ensure!(
-            !options.device.is_empty()
-                || devices[0].slot != Slot::Cpu
-                || ["", "-1", "NoDevFiles"].contains(&wanted.trim()),
+            !options.device.is_empty() || devices[0].is_gpu() || hides_all(&wanted),
             "CUDA_VISIBLE_DEVICES asks for `{wanted}`, but no GPU is visible; check `nvidia-smi`, or pass --device cpu"
         );
         // More threads than cores would slow every worker far more than in proportion.
@@ -45,19 +46,25 @@ impl Crew {
     }
 
     /// Refuses a plan with a job that would wait for ever.
-    pub fn check_fits(&self, plan: &Plan) -> Result<()> {
-        let fits = |needs: &Needs| {
-            self.devices
-                .iter()
-                .any(|device| needs.are_met_by(&device.kind(self.threads), device.memory_bytes, self.allows_commands))
+    pub fn check_fits(&self, prepared: &Prepared) -> Result<()> {
+        let (first, allows_commands) = (&self.devices[0], self.allows_commands);
+        let precision = prepared.precision.unwrap_or(first.precision);
+        let fits = |node: &Node| {
+            self.devices.iter().any(|it| {
+                let (device, memory_bytes) = (&it.kind(self.threads), it.memory_bytes);
+                node.needs.are_met_by(Means { device, is_gpu: it.is_gpu(), memory_bytes, allows_commands }, precision)
+            })
         };
-        match plan.nodes.iter().find(|node| !fits(&node.needs)) {
-            Some(Node { job, needs, .. }) => bail!(
-                "{job} needs {needs}, but this machine offers {}; change `time_on` or the model, or use `serve` with other workers",
-                self.kind()
-            ),
-            None => Ok(()),
-        }
+        let mut to_run =
+            prepared.planned.plan.nodes.iter().zip(&prepared.reused).filter(|(_, reused)| reused.is_none());
+        let Some((Node { job, needs, .. }, _)) = to_run.find(|(node, _)| !fits(node)) else { return Ok(()) };
+        bail!(
+            "{job} needs {}, but this machine offers {} with {:.1} GB; change `time_on`, `pack_tokens`, `max_tokens` or \
+             the model, or use `serve` with other workers",
+            needs.describe(first.is_gpu(), precision),
+            self.kind(),
+            first.memory_bytes as f64 / 1e9
+        )
     }
 
     pub fn kind(&self) -> String {
@@ -80,6 +87,8 @@ pub fn ask_worker(errand: &[&str]) -> Result<String> {
     let output = Command::new(worker_program()?).args(errand).output()?;
     let [said, complaint] =
         [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text).trim().to_string());
-    ensure!(output.status.success(), "{complaint:.300} ({}); {INSTALL}", output.status);
+    // A worker that has started gives its own remedy.
+    ensure!(output.status.code() != Some(CANNOT_LOAD), "{complaint:.300}; {INSTALL}");
+    ensure!(output.status.success(), "{:.600} ({})", complaint.lines().last().unwrap_or_default(), output.status);
     Ok(said)
 }

@@ -52,8 +52,8 @@ fn probe(slot: Slot) -> Result<String> {
 
 fn check_device(device: &Device, threads: usize) -> Result<String> {
     let facts = format!("{}, {}, {}", device.kind(threads), bytes(device.memory_bytes as f64), device.precision);
-    if device.slot != Slot::Cpu {
-        return probe(device.slot).map(|_| facts);
+    if device.is_gpu() {
+        return probe(device.slot).map(|found| format!("{facts}; {found}"));
     }
     let hint = if Path::new("/dev/nvidiactl").exists() {
         "; no GPU is in use: check `nvidia-smi` and CUDA_VISIBLE_DEVICES"

@@ -5,9 +5,8 @@ use crate::output;
 use crate::prepare::Prepared;
 use anyhow::Result;
 use prefixlab_coordinator::{reader::Place, store::Table};
-use prefixlab_devices::Slot;
 use prefixlab_experiment::plan::{Input, Node, Plan};
-use prefixlab_report::format::{Format, duration, harmless};
+use prefixlab_report::format::{Format, bytes, duration, harmless};
 use prefixlab_report::grouped;
 use std::collections::HashMap;
 
@@ -32,14 +31,19 @@ pub async fn print(prepared: &Prepared, place: &Place, crew: &Crew) -> Result<()
         seconds.push(if reused.is_some() || originals[index] != index { 0.0 } else { node.cost / rate(&node.kind) });
         ends.push(seconds[index] + node.dependencies().map(|other| ends[originals[other]]).fold(0.0, f64::max));
     }
+    let (on_a_gpu, precision) = (crew.devices[0].is_gpu(), prepared.precision.unwrap_or(crew.devices[0].precision));
     let table = |heading: &str, groups: Vec<Vec<usize>>, name: fn(&Node) -> &str| {
         let rows = groups.iter().map(|nodes| {
             let reused = nodes.iter().filter(|&&node| prepared.reused[node].is_some()).count();
             let estimate = (reused < nodes.len() && overall.is_ok())
                 .then(|| duration(nodes.iter().map(|&node| seconds[node]).sum()));
-            vec![name(&plan.nodes[nodes[0]]).into(), nodes.len().into(), reused.into(), estimate.into()]
+            let need =
+                nodes.iter().map(|&node| plan.nodes[node].needs.bytes(true, precision)).max().filter(|&it| it > 0);
+            let row = [name(&plan.nodes[nodes[0]]).into(), nodes.len().into(), reused.into(), estimate.into()];
+            row.into_iter().chain(on_a_gpu.then(|| need.map(|need| bytes(need as f64)).into())).collect()
         });
-        Table { columns: [heading, "shards", "reused", "estimate"].map(String::from).into(), rows: rows.collect() }
+        let columns = [heading, "shards", "reused", "estimate"].into_iter().chain(on_a_gpu.then_some("GPU memory"));
+        Table { columns: columns.map(String::from).collect(), rows: rows.collect() }
     };
     let by_job = table("job", grouped(0..plan.nodes.len(), |&node| &plan.nodes[node].job), |node| &node.job);
     let jobs = by_job.rows.len();
@@ -63,7 +67,7 @@ pub async fn print(prepared: &Prepared, place: &Place, crew: &Crew) -> Result<()
 /// Operations per second, and where that figure comes from. CPUs of one name can differ by more than twice.
 fn rate_before_any_job(plan: &Plan, crew: &Crew) -> Result<(f64, &'static str)> {
     let device = &crew.devices[0];
-    if device.slot != Slot::Cpu {
+    if device.is_gpu() {
         return Ok((GPU_GUESS, "a guess, until this lab has timed the device"));
     }
     let precision = plan.precision.unwrap_or(device.precision).to_string();

@@ -1,6 +1,6 @@
 //! This machine's worker processes: one for each device, restarted if it dies, and never left behind.
 
-use crate::crew::{Crew, worker_program};
+use crate::crew::{CANNOT_LOAD, Crew, worker_program};
 use crate::signals::Stop;
 use anyhow::{Context, Result, bail};
 use prefixlab_experiment::note;
@@ -13,8 +13,6 @@ use std::time::Duration;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::{process::Command, sync::watch, task::JoinSet};
 
-/// The status of a program whose libraries do not load.
-const CANNOT_LOAD: i32 = 127;
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// A worker leaves by itself sooner than this, unless it hangs.
 const STOP_LIMIT: Duration = Duration::from_secs(28);

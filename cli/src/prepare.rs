@@ -3,6 +3,7 @@
 use anyhow::{Context, Result};
 use itertools::Itertools;
 use prefixlab_coordinator::reader::Place;
+use prefixlab_devices::Precision;
 use prefixlab_experiment::digest::Digest;
 use prefixlab_experiment::note;
 use prefixlab_experiment::plan::{Named, Plan, json};
@@ -18,6 +19,8 @@ pub struct Prepared {
     pub planned: Planned,
     /// For each node, the kind of device on which the lab has already computed it.
     pub reused: Vec<Option<String>>,
+    /// The sweep's, or else the lab's. In a new lab the first worker settles it.
+    pub precision: Option<Precision>,
     source: String,
     model_files: HashMap<Digest, PathBuf>,
 }
@@ -49,15 +52,17 @@ pub async fn prepare(path: &Path, place: &Place, device: Option<String>) -> Resu
     }
     planned.warnings.iter().for_each(|warning| note!("warning: {warning}"));
     let model_files = models.into_inner().into_iter().flatten().flat_map(|model| model.files).collect();
-    Ok(Prepared { reused: finished.reused(&planned.plan, place), planned, source: sweep.text, model_files })
+    let (reused, precision) = (finished.reused(&planned.plan, place), planned.plan.precision.or(finished.precision));
+    Ok(Prepared { reused, precision, planned, source: sweep.text, model_files })
 }
 
 impl Prepared {
     /// For a plan that reads only what the lab holds.
     pub async fn of_plan(plan: Plan, place: &Place) -> Result<Prepared> {
-        let reused = Finished::in_lab(place).await?.reused(&plan, place);
+        let finished = Finished::in_lab(place).await?;
+        let (reused, precision) = (finished.reused(&plan, place), plan.precision.or(finished.precision));
         let planned = Planned { plan, uploads: HashMap::new(), warnings: Vec::new() };
-        Ok(Prepared { planned, reused, source: String::new(), model_files: HashMap::new() })
+        Ok(Prepared { planned, reused, precision, source: String::new(), model_files: HashMap::new() })
     }
 
     pub async fn submit(mut self, place: &Place, client: &Client, priority: i32) -> Result<Revision> {
@@ -84,7 +89,7 @@ impl Prepared {
 /// What a lab has computed.
 #[derive(Default)]
 struct Finished {
-    precision: Option<prefixlab_devices::Precision>,
+    precision: Option<Precision>,
     /// Each key's outputs, and the kind of device that made them.
     work: HashMap<Digest, (Named, String)>,
 }

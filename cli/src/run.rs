@@ -47,7 +47,7 @@ impl Local<'_> {
     /// How the plan ended, or the signal that stopped it.
     pub async fn run(self, lab: &Lab, prepared: Prepared) -> Result<Result<SweepStatus, u8>> {
         let (Local { crew, limits, page }, place) = (self, &Place::Folder(lab.clone()));
-        crew.check_fits(&prepared.planned.plan)?;
+        crew.check_fits(&prepared)?;
         let mut stop = Stop::listen()?;
         let server =
             Server::start(lab, Options { tenure: Tenure::OneSweep, listen: None, advertise: None, limits }).await?;

@@ -5,6 +5,8 @@ mod cuda;
 use serde::{Deserialize, Serialize};
 use std::{fmt, str::FromStr};
 
+pub use cuda::{driver_cuda_version, hides_all};
+
 /// Where a worker computes, as users write it: `cpu` or `cuda:1`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Slot {
@@ -38,23 +40,32 @@ pub enum DeviceError {
     Precision(String),
     #[error("cuda:{index} was asked for, but {visible} GPUs are visible; check `nvidia-smi` and CUDA_VISIBLE_DEVICES")]
     NoSuchGpu { index: usize, visible: usize },
+    #[error(
+        "NVIDIA's driver does not start: {text} (CUDA error {code}); check `nvidia-smi`, restart the machine if its driver \
+         was just updated, or pass --device cpu"
+    )]
+    Driver { code: i32, text: String },
 }
 
 impl Device {
     /// Every visible GPU, or the CPU if there is none.
-    pub fn all() -> Vec<Device> {
-        let gpus = cuda::visible_gpus();
-        if gpus.is_empty() { vec![Device::cpu()] } else { gpus }
+    pub fn all() -> Result<Vec<Device>, DeviceError> {
+        let gpus = cuda::visible_gpus()?;
+        Ok(if gpus.is_empty() { vec![Device::cpu()] } else { gpus })
     }
 
     pub fn at(slot: Slot) -> Result<Device, DeviceError> {
         match slot {
             Slot::Cpu => Ok(Device::cpu()),
             Slot::Cuda(index) => {
-                let gpus = cuda::visible_gpus();
+                let gpus = cuda::visible_gpus()?;
                 gpus.get(index).cloned().ok_or(DeviceError::NoSuchGpu { index, visible: gpus.len() })
             }
         }
+    }
+
+    pub fn is_gpu(&self) -> bool {
+        self.slot != Slot::Cpu
     }
 
     /// What decides its speed: the name, and for a CPU the threads in use.

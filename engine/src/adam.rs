@@ -1,4 +1,5 @@
-use crate::kernels::bridge;
+use crate::bridge;
+use crate::stage::Stage;
 use tch::{Kind, Tensor};
 
 const BETAS: (f64, f64) = (0.9, 0.999);
@@ -10,13 +11,26 @@ pub struct Trained {
     square: Tensor,
 }
 
-/// One step's settings.
-#[derive(Clone, Copy)]
+/// One step's settings. Those that change are on the device, so that one graph serves every step.
 pub struct Step {
     /// From 1.
-    pub number: usize,
-    pub lr: f64,
-    pub epsilon: f64,
+    pub number: Tensor,
+    lr: Tensor,
+    epsilon: f64,
+}
+
+impl Step {
+    /// One for each `(number, lr, epsilon)`.
+    pub fn stage(settings: &[(usize, f64, f64)], stage: &mut Stage) -> Vec<Step> {
+        let numbers: Vec<_> = settings.iter().map(|&(number, ..)| number as f32).collect();
+        let sizes: Vec<_> = settings.iter().map(|&(_, lr, _)| lr).collect();
+        let numbers = stage.put(&numbers, &[settings.len()]);
+        // A GPU's kernel reads the step size as f32.
+        let kind = if numbers.device().is_cuda() { Kind::Float } else { Kind::Double };
+        let sizes = stage.hold(Tensor::from_slice(&sizes).to_kind(kind));
+        let each = itertools::izip!(numbers.unbind(0), sizes.unbind(0), settings);
+        each.map(|(number, lr, &(.., epsilon))| Step { number, lr, epsilon }).collect()
+    }
 }
 
 impl Trained {
@@ -24,15 +38,20 @@ impl Trained {
         Trained { mean: value.zeros_like(), square: value.zeros_like(), value: value.set_requires_grad(true) }
     }
 
-    pub fn step(&self, gradient: &Tensor, step: Step) {
+    /// The same, where the graph of a step will find it.
+    pub fn held(self, stage: &mut Stage) -> Trained {
+        let [value, mean, square] = self.state().map(|tensor| stage.hold(tensor.detach()));
+        Trained { value: value.set_requires_grad(true), mean, square }
+    }
+
+    pub fn step(&self, gradient: &Tensor, step: &Step) {
         self.step_rows(0, gradient, step);
     }
 
     /// Steps as many rows as `gradient` has, from `first` on.
-    pub fn step_rows(&self, first: i64, gradient: &Tensor, step: Step) {
+    pub fn step_rows(&self, first: i64, gradient: &Tensor, step: &Step) {
         let [value, mean, square] = self.state().map(|all| all.detach().narrow(0, first, gradient.size()[0]));
-        let number = Tensor::full([], step.number as f64, (Kind::Float, value.device()));
-        bridge::adam(&value, &gradient.contiguous(), [&mean, &square, &number], step.lr, BETAS, step.epsilon);
+        bridge::adam(&value, &gradient.contiguous(), [&mean, &square, &step.number, &step.lr], BETAS, step.epsilon);
     }
 
     /// Everything that changes from step to step.

@@ -1,7 +1,6 @@
 //! Each family's weights, as the parts that the one forward pass takes. Names are the checkpoints' own.
 
-use crate::kernels::activation::Activation;
-use crate::kernels::{linear::Linear, norm::Norm};
+use crate::layers::{Activation, Linear, Norm, Projection};
 use crate::runtime::Runtime;
 use crate::tensors::kind;
 use prefixlab_devices::Precision;
@@ -11,9 +10,7 @@ use tch::{Kind, Tensor};
 pub struct Block {
     pub kind: Kind,
     pub attention_norm: Norm,
-    /// Apart from the keys and values, since the last block needs queries only where it is read.
-    pub queries: Linear,
-    pub keys_values: Linear,
+    pub projection: Projection,
     /// On each head of the queries, and of the keys.
     pub head_norms: Option<[Norm; 2]>,
     pub attention_output: Linear,
@@ -21,6 +18,13 @@ pub struct Block {
     pub mlp_input: Linear,
     pub activation: Activation,
     pub mlp_output: Linear,
+}
+
+impl Block {
+    pub fn linears(&self) -> [&Linear; 5] {
+        let Projection { queries, keys_values, .. } = &self.projection;
+        [queries, keys_values, &self.attention_output, &self.mlp_input, &self.mlp_output]
+    }
 }
 
 /// What lies before the first block and after the last, in f32.
@@ -33,7 +37,8 @@ pub struct Ends {
     pub outputs: Tensor,
 }
 
-/// Reads the checkpoint onto the device, in one precision.
+/// Reads the checkpoint onto the device, in one precision. Tensors take their form on the host, so that a GPU's memory
+/// never holds one twice.
 pub struct Weights<'a> {
     pub checkpoint: &'a Checkpoint,
     pub config: &'a Config,
@@ -47,10 +52,10 @@ impl Weights<'_> {
             Family::Gpt2 => ("wte.weight", "ln_f"),
             Family::Llama(_) => ("embed_tokens.weight", "norm"),
         };
-        let tokens = self.tensor(tokens).constant_pad_nd([0, 0, 0, 1]);
-        let outputs =
-            self.optional("lm_head.weight").unwrap_or_else(|| tokens.narrow(0, 0, self.config.vocabulary as i64));
-        Ends { tokens, positions: self.optional("wpe.weight"), norm: self.norm(norm), outputs }
+        let tokens = self.placed(self.tensor(tokens).constant_pad_nd([0, 0, 0, 1]));
+        let [outputs, positions] = ["lm_head.weight", "wpe.weight"].map(|name| Some(self.placed(self.optional(name)?)));
+        let outputs = outputs.unwrap_or_else(|| tokens.narrow(0, 0, self.config.vocabulary as i64));
+        Ends { tokens, positions, norm: self.norm(norm), outputs }
     }
 
     pub fn block(&self, layer: usize) -> Block {
@@ -62,56 +67,67 @@ impl Weights<'_> {
 
     fn gpt2_block(&self, layer: usize) -> Block {
         // The checkpoint stores each matrix as [inputs, outputs].
-        let linear = |[weight, bias]: [Tensor; 2]| self.linear(weight.tr(), Some(bias));
-        let part = |name: &str| ["weight", "bias"].map(|part| self.tensor(&format!("h.{layer}.{name}.{part}")));
-        let (c_attn, width) = (part("attn.c_attn"), self.config.width as i64);
-        let columns = |start, count| c_attn.each_ref().map(|tensor| tensor.narrow(-1, start, count));
+        let part = |name: &str| {
+            let [weight, bias] = ["weight", "bias"].map(|part| self.tensor(&format!("h.{layer}.{name}.{part}")));
+            (weight.tr(), Some(bias))
+        };
         Block {
             kind: kind(self.precision),
             attention_norm: self.norm(&format!("h.{layer}.ln_1")),
-            queries: linear(columns(0, width)),
-            keys_values: linear(columns(width, 2 * width)),
+            projection: self.projection(part("attn.c_attn")),
             head_norms: None,
-            attention_output: linear(part("attn.c_proj")),
+            attention_output: self.linear(part("attn.c_proj")),
             mlp_norm: self.norm(&format!("h.{layer}.ln_2")),
-            mlp_input: linear(part("mlp.c_fc")),
+            mlp_input: self.linear(part("mlp.c_fc")),
             activation: Activation::Gelu,
-            mlp_output: linear(part("mlp.c_proj")),
+            mlp_output: self.linear(part("mlp.c_proj")),
         }
     }
 
     fn llama_block(&self, layer: usize, has_head_norms: bool) -> Block {
         let norm = |name: &str| self.norm(&format!("layers.{layer}.{name}"));
         // Layers that read the same input become one product.
-        let linear = |names: &[&str]| {
+        let joined = |names: &[&str]| {
             let all = |part| names.iter().map(move |name| format!("layers.{layer}.{name}.{part}"));
             let biases: Option<Vec<_>> = all("bias").map(|name| self.optional(&name)).collect();
             let weights: Vec<_> = all("weight").map(|name| self.tensor(&name)).collect();
-            self.linear(Tensor::cat(&weights, 0), biases.map(|biases| Tensor::cat(&biases, 0)))
+            (Tensor::cat(&weights, 0), biases.map(|biases| Tensor::cat(&biases, 0)))
         };
         Block {
             kind: kind(self.precision),
             attention_norm: norm("input_layernorm"),
-            queries: linear(&["self_attn.q_proj"]),
-            keys_values: linear(&["self_attn.k_proj", "self_attn.v_proj"]),
+            projection: self.projection(joined(&["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"])),
             head_norms: has_head_norms.then(|| ["self_attn.q_norm", "self_attn.k_norm"].map(norm)),
-            attention_output: linear(&["self_attn.o_proj"]),
+            attention_output: self.linear(joined(&["self_attn.o_proj"])),
             mlp_norm: norm("post_attention_layernorm"),
-            mlp_input: linear(&["mlp.gate_proj", "mlp.up_proj"]),
+            mlp_input: self.linear(joined(&["mlp.gate_proj", "mlp.up_proj"])),
             activation: Activation::GatedSilu,
-            mlp_output: linear(&["mlp.down_proj"]),
+            mlp_output: self.linear(joined(&["mlp.down_proj"])),
         }
     }
 
-    fn linear(&self, weight: Tensor, bias: Option<Tensor>) -> Linear {
-        Linear::new(weight, bias, self.runtime.linear_kernels(self.precision))
+    fn linear(&self, (weight, bias): (Tensor, Option<Tensor>)) -> Linear {
+        self.runtime.backend.lay_out(self.placed(weight), bias.map(|bias| self.placed(bias)))
+    }
+
+    fn projection(&self, (weight, bias): (Tensor, Option<Tensor>)) -> Projection {
+        let query_width = (self.config.heads * self.config.head_width) as i64;
+        self.runtime.backend.lay_out_projection(self.placed(weight), bias.map(|bias| self.placed(bias)), query_width)
     }
 
     /// A layer norm where the checkpoint has a bias, and an RMS norm where it has none.
     fn norm(&self, name: &str) -> Norm {
         let exact = Weights { precision: Precision::F32, ..*self };
         let (weight, bias) = (exact.tensor(&format!("{name}.weight")), exact.optional(&format!("{name}.bias")));
-        Norm::new(weight, bias, self.config.norm_epsilon, self.runtime.kernels)
+        Norm {
+            weight: self.placed(weight),
+            bias: bias.map(|bias| self.placed(bias)),
+            epsilon: self.config.norm_epsilon,
+        }
+    }
+
+    fn placed(&self, tensor: Tensor) -> Tensor {
+        tensor.to_device(self.runtime.device)
     }
 
     fn optional(&self, name: &str) -> Option<Tensor> {
@@ -126,9 +142,7 @@ impl Weights<'_> {
                 Format::Bf16 => Kind::BFloat16,
             };
             let shape: Vec<i64> = stored.shape.iter().map(|&size| size as i64).collect();
-            Tensor::from_data_size(stored.bytes, &shape, format)
-                .to_device(self.runtime.device)
-                .to_kind(kind(self.precision))
+            Tensor::from_data_size(stored.bytes, &shape, format).to_kind(kind(self.precision))
         })
     }
 }

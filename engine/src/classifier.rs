@@ -2,8 +2,9 @@
 //! labels start alike the one whose tokens are likeliest together.
 
 use crate::Progress;
+use crate::layout::{Purpose, Sequence, Sharing};
 use crate::model::Model;
-use crate::pack::{Pack, Sequence, Sharing, in_given_order};
+use crate::pack::{Pack, in_given_order};
 use crate::prefix::Prefix;
 use crate::tensors::{download, pick, upload};
 use crate::whole_labels::WholeLabels;
@@ -11,7 +12,7 @@ use anyhow::{Result, ensure};
 use itertools::Itertools;
 use prefixlab_experiment::methods::Loss;
 use prefixlab_models::Encoded;
-use tch::{Kind, Tensor};
+use tch::{Kind, Reduction, Tensor};
 
 /// Bounds the memory that reading whole labels takes.
 const NODES_AT_A_TIME: usize = 16_384;
@@ -93,9 +94,9 @@ impl<'m> Classifier<'m> {
     ) -> Result<Tensor> {
         let _no_grad = tch::no_grad_guard();
         let (mut parts, mut laid) = (Vec::new(), Vec::new());
-        for pack in Pack::all(sequences, Sharing::Starts, self.model.runtime) {
-            parts.push(reading(self.model.forward(&pack, contexts, self.model.whole()).last(), &pack));
-            laid.extend(pack.spans.iter().map(|span| span.sequence));
+        for pack in Pack::all(self.model, sequences, Sharing::Starts, Purpose::Scoring) {
+            parts.push(reading(&pack.used(&self.model.forward(&pack, contexts, self.model.whole()).last), &pack));
+            laid.extend(pack.layout.sequences());
             progress(laid.len() as f64 / sequences.len() as f64)?;
         }
         Ok(in_given_order(&parts, laid))
@@ -133,7 +134,7 @@ impl<'m> Classifier<'m> {
             judged(cross_entropy(&logits, &gold), logits, gold)
         } else {
             self.read(&prefix.keys_values, &sequences, progress, |state, pack| {
-                let gold = pack.spans.iter().map(|span| rows[span.sequence].label).collect_vec();
+                let gold = pack.layout.sequences().map(|row| rows[row].label).collect_vec();
                 judged(self.losses_at(state, &gold, loss), self.logits_at(state), self.classes(gold))
             })?
         };
@@ -159,5 +160,6 @@ pub fn probabilities(logits: &Tensor) -> Result<Vec<Vec<f32>>> {
 
 /// Each row's loss.
 pub fn cross_entropy(logits: &Tensor, targets: &Tensor) -> Tensor {
-    -logits.log_softmax(-1, Kind::Float).gather(1, &targets.unsqueeze(1), false).squeeze_dim(1)
+    const NO_CLASS_IS_IGNORED: i64 = -1;
+    logits.log_softmax(-1, Kind::Float).g_nll_loss(targets, None::<Tensor>, Reduction::None, NO_CLASS_IS_IGNORED)
 }

@@ -2,8 +2,9 @@
 
 use crate::Progress;
 use crate::classifier::{Classifier, Labelled};
+use crate::layout::{Purpose, Sharing};
 use crate::model::{Model, Pass};
-use crate::pack::{Pack, Sharing};
+use crate::pack::Pack;
 use crate::prefix::Prefix;
 use crate::tensors::{download, from_array, gaussian_like, pick, to_array};
 use anyhow::{Context, Result, ensure};
@@ -30,7 +31,7 @@ struct Moments {
 /// The pass in which activations are collected. bf16's noise would land in the small directions, which are the ones
 /// that the tuning loss reads.
 fn collecting_pass(model: &Model, collection: Collection) -> Pass<'static> {
-    Pass { exact_blocks: collection.blocks.0, ..model.whole() }
+    Pass { exact_blocks: collection.blocks.0, kept_states: collection.blocks.0, ..model.whole() }
 }
 
 /// Sums up activations, some rows at a time.
@@ -60,23 +61,24 @@ impl<'a> Collector<'a> {
             classifier.reads_whole_labels().then(|| classifier.logits(context, &sequences, progress)).transpose()?;
         let depth = if logits.is_some() { self.blocks.len() } else { model.config.layers };
         let mut seen = if logits.is_some() { rows.len() } else { 0 };
-        for pack in Pack::all(&sequences, Sharing::Starts, model.runtime) {
+        for pack in Pack::all(model, &sequences, Sharing::Starts, Purpose::Scoring) {
             let output = model.forward(&pack, context, Pass { depth, ..collecting_pass(model, self.collection) });
-            let own = || pack.spans.iter().map(|span| span.sequence);
-            let logits = logits
-                .as_ref()
-                .map_or_else(|| classifier.logits_at(output.last()), |all| pick(all, &classifier.classes(own())));
+            let own = || pack.layout.sequences();
+            let logits = logits.as_ref().map_or_else(
+                || classifier.logits_at(&pack.used(&output.last)),
+                |all| pick(all, &classifier.classes(own())),
+            );
             let is_correct = logits
                 .argmax(1, false)
                 .eq_tensor(&classifier.classes(own().map(|row| rows[row].label)))
                 .to_kind(Kind::Double);
             self.correct += is_correct.sum(Kind::Double);
             for (moments, h) in self.blocks.iter_mut().zip(&output.states) {
-                let h = h.to_kind(Kind::Double) * is_correct.unsqueeze(1);
+                let h = pack.used(h).to_kind(Kind::Double) * is_correct.unsqueeze(1);
                 moments.sum += h.sum_dim_intlist(0, false, Kind::Double);
                 let _ = moments.products.addmm_(&h.tr(), &h);
             }
-            seen = rows.len().min(seen + pack.spans.len());
+            seen = rows.len().min(seen + pack.layout.spans.len());
             progress(seen as f64 / rows.len() as f64)?;
         }
         Ok(())

@@ -1,15 +1,17 @@
 //! A frozen decoder over packs: the one forward pass, for every family of models.
 
+use crate::backend::attention::{Tap, Weighting};
+use crate::backend::{Backend, Heads};
 use crate::blocks::{Block, Ends, Weights};
 use crate::dropout::{Dropout, Site, Tables};
-use crate::kernels::attention::{Attention, Tap};
-use crate::kernels::linear::Linear;
-use crate::kernels::norm::{Norm, Update};
-use crate::kernels::rotary::Turns;
-use crate::pack::{Asking, Pack};
+use crate::layers::{Linear, Norm, Rotation, Update};
+use crate::layout::{Asking, Purpose};
+use crate::pack::Pack;
 use crate::runtime::Runtime;
-use crate::tensors::{kind, pick, upload};
+use crate::stage::Stage;
+use crate::tensors::{kind, upload};
 use prefixlab_devices::Precision;
+use prefixlab_experiment::memory;
 use prefixlab_models::{Checkpoint, Config};
 use std::cell::{Cell, OnceCell};
 use tch::{Kind, Tensor};
@@ -21,6 +23,8 @@ pub struct Pass<'a> {
     pub depth: usize,
     /// How many of the first blocks run in f32, whatever the model's precision.
     pub exact_blocks: usize,
+    /// After how many of the first blocks the stream is kept.
+    pub kept_states: usize,
     /// `[rows, width]`, added to the token embeddings.
     pub offsets: Option<&'a Tensor>,
     pub dropout: Option<&'a Dropout<'a>>,
@@ -29,17 +33,14 @@ pub struct Pass<'a> {
     pub tap: Option<&'a Tap<'a>>,
 }
 
+/// States are the residual stream at the positions that are read: `[reads, width]` in f32, with the pack's padding.
 pub struct Output {
-    /// After each block, the residual stream at the positions that are read: `[reads, width]` in f32.
+    /// After the last block.
+    pub last: Tensor,
+    /// After each block that the pass keeps.
     pub states: Vec<Tensor>,
     /// For each block, `[rows, 2 * key width]`, if they were asked for.
     pub keys_values: Vec<Tensor>,
-}
-
-impl Output {
-    pub fn last(&self) -> &Tensor {
-        &self.states[self.states.len() - 1]
-    }
 }
 
 /// A block's work up to its attention.
@@ -52,8 +53,18 @@ struct Projected {
 /// The part of a pass that no context touches.
 pub struct Start {
     first: Projected,
-    /// Where positions are rotary: the turns of all the rows, and of those that are read.
-    turns: Option<[Turns; 2]>,
+    /// Where positions are rotary: the rotation for each way of [`Asking`].
+    rotations: Option<[Rotation; 2]>,
+}
+
+impl Start {
+    /// The same, where the graph of a step that resumes from it will find it.
+    pub fn held(self, stage: &mut Stage) -> Start {
+        let Projected { residual, queries, keys_values } = self.first;
+        let [residual, queries, keys_values] = [residual, queries, keys_values].map(|it| stage.hold(it));
+        let rotations = self.rotations.map(|both| both.map(|rotation| Rotation(stage.hold(rotation.0))));
+        Start { first: Projected { residual, queries, keys_values }, rotations }
+    }
 }
 
 pub struct Model {
@@ -86,6 +97,7 @@ impl Model {
         Pass {
             depth: self.config.layers,
             exact_blocks: 0,
+            kept_states: 0,
             offsets: None,
             dropout: None,
             keep_keys_values: false,
@@ -96,12 +108,15 @@ impl Model {
     /// Lays out the weights that `pass` needs, which its first run would otherwise do.
     pub fn prepare(&self, pass: Pass, backward: bool) {
         for layer in 0..pass.depth {
-            let Block { queries, keys_values, attention_output, mlp_input, mlp_output, .. } = self.block(layer, pass);
-            if backward {
-                [queries, keys_values, attention_output, mlp_input, mlp_output]
-                    .into_iter()
-                    .for_each(Linear::prepare_backward);
-            }
+            let linears = self.block(layer, pass).linears();
+            linears.into_iter().filter(|_| backward).for_each(|linear| self.backend().prepare_backward(linear));
+        }
+    }
+
+    /// Drops the f32 copies of blocks that passes with `exact_blocks` have loaded.
+    pub fn drop_exact_blocks(&mut self) {
+        if self.precision != Precision::F32 {
+            self.blocks.iter_mut().for_each(|both| drop(both[Precision::F32 as usize].take()));
         }
     }
 
@@ -111,68 +126,75 @@ impl Model {
     }
 
     pub fn start(&self, pack: &Pack, pass: Pass) -> Start {
-        let mut x = pick(&self.ends.tokens, &pack.tokens);
+        let mut x = self.ends.tokens.index_select(0, &pack.tokens);
         if let Some(positions) = &self.ends.positions {
             x += positions.index_select(0, &pack.positions);
         }
         if let Some(offsets) = pass.offsets {
             x += offsets;
         }
-        if let Some(dropout) = pass.dropout {
-            x *= dropout.embeddings();
+        if let Some(mask) = pass.dropout.and_then(Dropout::embeddings) {
+            x *= mask.factors();
         }
         let first = self.block(0, pass);
         let normed = first.attention_norm.apply(&x).to_kind(first.kind);
-        let turns = self.rotary_rates.as_ref().map(|rates| Turns::new(&pack.positions, rates));
-        let turns = turns.map(|all| (all.of_rows(&pack.reads), all)).map(|(reads, all)| [all, reads]);
-        Start { first: self.project(0, [x, normed], &turns, pack, pass), turns }
+        let rotations = self.rotary_rates.as_ref().map(|rates| {
+            let all = Rotation::new(&pack.positions, rates);
+            let reads = Rotation(pack.reads.apply(&all.0));
+            [all, reads]
+        });
+        Start { first: self.project(0, [x, normed], &rotations, pack, pass), rotations }
     }
 
     /// The rest of the pass.
     pub fn resume(&self, pack: &Pack, start: &Start, contexts: &Tensor, pass: Pass) -> Output {
-        self.tokens.set(self.tokens.get() + pack.used_rows(Asking::All) as u64);
-        let mut output = Output { states: Vec::new(), keys_values: Vec::new() };
-        let mut next = None;
-        for (layer, contexts) in contexts.unbind(1).iter().enumerate().take(pass.depth) {
+        let finest = if pass.exact_blocks > 0 { Precision::F32 } else { self.precision };
+        let contexts = contexts.narrow(0, 0, pack.layout.context_rows as i64).narrow(1, 0, pass.depth as i64);
+        let contexts = contexts.to_kind(self.backend().context_kind(kind(finest))).unbind(1);
+
+        let (mut states, mut keys_values, mut next) = (Vec::new(), Vec::new(), None);
+        for layer in 0.. {
             let projected = next.as_ref().unwrap_or(&start.first);
-            output.keys_values.extend(pass.keep_keys_values.then(|| projected.keys_values.shallow_clone()));
-            let (x, update) = self.attend_and_feed_forward(layer, projected, contexts, pack, pass);
-            let reads = if layer + 1 == pass.depth {
-                update.add_to(&x)
-            } else {
-                let block = self.block(layer + 1, pass);
-                let projected = next.insert(self.project(
-                    layer + 1,
-                    block.attention_norm.after(&x, update, block.kind),
-                    &start.turns,
-                    pack,
-                    pass,
-                ));
-                match asking(layer + 1, pass) {
-                    Asking::All => projected.residual.index_select(0, &pack.reads),
-                    Asking::Reads => projected.residual.shallow_clone(),
-                }
-            };
-            output.states.push(reads.narrow(0, 0, pack.used_rows(Asking::Reads) as i64));
+            keys_values.extend(pass.keep_keys_values.then(|| projected.keys_values.shallow_clone()));
+            let (x, update) = self.attend_and_feed_forward(layer, projected, &contexts[layer], pack, pass);
+            if layer + 1 == pass.depth {
+                let last = self.backend().add(&x, &update);
+                states.extend((layer < pass.kept_states).then(|| last.shallow_clone()));
+                return Output { last, states, keys_values };
+            }
+            let block = self.block(layer + 1, pass);
+            let inputs = self.backend().add_norm(&x, update, &block.attention_norm, block.kind);
+            let residual = &next.insert(self.project(layer + 1, inputs, &start.rotations, pack, pass)).residual;
+            states.extend((layer < pass.kept_states).then(|| match asking(layer + 1, pass) {
+                Asking::All => pack.reads.apply(residual),
+                Asking::Reads => residual.shallow_clone(),
+            }));
         }
-        output
+        unreachable!("the last block ends the pass")
     }
 
     fn project(
         &self,
         layer: usize,
         [x, normed]: [Tensor; 2],
-        turns: &Option<[Turns; 2]>,
+        rotations: &Option<[Rotation; 2]>,
         pack: &Pack,
         pass: Pass,
     ) -> Projected {
-        let block = self.block(layer, pass);
-        let mut keys_values = block.keys_values.apply(&normed);
-        let [residual, normed] = match asking(layer, pass) {
-            Asking::All => [x, normed],
-            Asking::Reads => [x, normed].map(|all| all.index_select(0, &pack.reads)),
+        let (backend, block, asking) = (self.backend(), self.block(layer, pass), asking(layer, pass));
+        let (projection, key_width) = (&block.projection, self.config.key_width() as i64);
+        let query_width = (self.config.heads * self.config.head_width) as i64;
+        let asked = |all: &Tensor| if asking == Asking::All { all.shallow_clone() } else { pack.reads.apply(all) };
+        let [mut queries, mut keys_values] = match projection.joined.as_ref().filter(|_| asking == Asking::All) {
+            Some(joined) => {
+                let parts = backend.linear(joined, &normed).split_with_sizes([query_width, 2 * key_width], 1);
+                parts.try_into().expect("two sizes")
+            }
+            None => {
+                let keys_values = backend.linear(&projection.keys_values, &normed);
+                [backend.linear(&projection.queries, &asked(&normed)), keys_values]
+            }
         };
-        let mut queries = block.queries.apply(&normed);
         if let Some([of_queries, of_keys]) = &block.head_norms {
             let by_head = |norm: &Norm, x: &Tensor| {
                 norm.apply(&x.unflatten(1, [-1, self.config.head_width as i64]).to_kind(Kind::Float))
@@ -183,12 +205,11 @@ impl Model {
             (queries, keys_values) =
                 (by_head(of_queries, &queries), Tensor::cat(&[&by_head(of_keys, &halves[0]), &halves[1]], 1));
         }
-        if let Some(turns) = turns {
-            let (kernels, width) = (self.runtime.kernels, queries.size()[1] as usize);
-            queries = turns[asking(layer, pass) as usize].apply(kernels, &queries, width);
-            keys_values = turns[Asking::All as usize].apply(kernels, &keys_values, self.config.key_width());
+        if let Some(rotations) = rotations {
+            queries = backend.rotate(&rotations[asking as usize], &queries, query_width);
+            keys_values = backend.rotate(&rotations[Asking::All as usize], &keys_values, key_width);
         }
-        Projected { residual, queries, keys_values }
+        Projected { residual: asked(&x), queries, keys_values }
     }
 
     /// The stream after attention, and the MLP's output, which the next norm adds to it.
@@ -200,22 +221,20 @@ impl Model {
         pack: &Pack,
         pass: Pass,
     ) -> (Tensor, Update) {
-        let (block, asking) = (self.block(layer, pass), asking(layer, pass));
-        let update =
-            |values, site| Update { values, mask: pass.dropout.map(|dropout| dropout.output(layer, site, asking)) };
-        let dropout = pass.dropout.map(|dropout| dropout.weights(layer, asking));
-        let attention = Attention {
-            pack,
-            asking,
-            heads: self.config.heads,
-            dropout,
+        let (backend, block, asking) = (self.backend(), self.block(layer, pass), asking(layer, pass));
+        let update = |values, site| Update {
+            values,
+            mask: pass.dropout.and_then(|dropout| dropout.output(layer, site, asking)),
+        };
+        let weighting = Weighting {
+            dropout: pass.dropout.and_then(|dropout| dropout.weights(layer, asking)),
             tap: pass.tap.filter(|_| asking == Asking::Reads),
         };
-        let mixed = attention.apply(self.runtime.kernels, &input.queries, &input.keys_values, contexts);
-        let attended = update(block.attention_output.apply(&mixed), Site::AttentionOutput);
-        let [x, normed] = block.mlp_norm.after(&input.residual, attended, block.kind);
-        let inner = block.activation.apply(self.runtime.kernels, &block.mlp_input.apply(&normed));
-        (x, update(block.mlp_output.apply(&inner), Site::MlpOutput))
+        let mixed = pack.attention[asking as usize].apply(&input.queries, &input.keys_values, contexts, weighting);
+        let attended = update(backend.linear(&block.attention_output, &mixed), Site::AttentionOutput);
+        let [x, normed] = backend.add_norm(&input.residual, attended, &block.mlp_norm, block.kind);
+        let inner = backend.activated_linear(&block.mlp_input, block.activation, &normed);
+        (x, update(backend.linear(&block.mlp_output, &inner), Site::MlpOutput))
     }
 
     /// `[vocabulary, width]`
@@ -239,25 +258,55 @@ impl Model {
 
     /// The logits of every token, less their mean. That leaves the softmax as it is, and makes bf16 fine enough.
     pub fn centred_vocabulary_logits(&self, last_state: &Tensor) -> Tensor {
-        self.head().apply(&self.ends.norm.apply(last_state).to_kind(kind(self.precision))).to_kind(Kind::Float)
+        let normed = self.ends.norm.apply(last_state).to_kind(kind(self.precision));
+        self.backend().linear(self.head(), &normed).to_kind(Kind::Float)
     }
 
     pub(crate) fn head(&self) -> &Linear {
         self.head.get_or_init(|| {
-            let centred = &self.ends.outputs - self.ends.outputs.mean_dim(0, true, Kind::Float);
-            // A softmax's gradient sums to zero, so going backward the mean makes no difference.
-            Linear::new(centred.to_kind(kind(self.precision)), None, self.runtime.linear_kernels(self.precision))
-                .with_gradient_through(&self.ends.outputs)
+            let outputs = &self.ends.outputs;
+            let mut centred = Tensor::empty(outputs.size(), (kind(self.precision), outputs.device()));
+            centred = outputs.sub_out(&centred, &outputs.mean_dim(0, true, Kind::Float));
+            // A softmax's gradient sums to zero, so going backward the mean makes no difference, and the f32 matrix that
+            // is in memory anyway serves in place of a second layout.
+            Linear { transpose: outputs.tr().into(), ..self.backend().lay_out(centred, None) }
         })
     }
 
     pub fn dropout_tables(&self) -> &Tables {
-        self.dropout.get_or_init(|| Tables::new(&self.config, self.runtime.device))
+        self.dropout.get_or_init(|| Tables::new(&self.config, self.runtime.device, kind(self.precision)))
+    }
+
+    /// The tokens at which a pack is closed. They follow from the model and the kind of device, since they change results
+    /// by rounding.
+    pub fn pack_tokens(&self, purpose: Purpose) -> usize {
+        self.runtime.pack_tokens.unwrap_or_else(|| match purpose {
+            _ if !self.runtime.device.is_cuda() => memory::CPU_PACK_TOKENS,
+            Purpose::Scoring => memory::GPU_PACK_TOKENS,
+            _ => self.config.shape().gradient_pack_tokens(self.precision),
+        })
+    }
+
+    /// Whether a gradient of so many rows through so many blocks is worth replaying as a graph.
+    pub fn is_worth_a_graph(&self, rows: usize, depth: usize) -> bool {
+        self.config.shape().is_worth_a_graph(self.precision, rows, depth)
+    }
+
+    pub fn heads(&self) -> Heads {
+        Heads { count: self.config.heads, width: self.config.head_width }
+    }
+
+    pub(crate) fn count_tokens(&self, tokens: usize) {
+        self.tokens.set(self.tokens.get() + tokens as u64);
     }
 
     /// The tokens that have gone through the model since the last call.
     pub fn take_token_count(&self) -> u64 {
         self.tokens.take()
+    }
+
+    fn backend(&self) -> &'static dyn Backend {
+        self.runtime.backend
     }
 
     fn block(&self, layer: usize, pass: Pass) -> &Block {

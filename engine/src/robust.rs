@@ -3,17 +3,21 @@
 
 use crate::Progress;
 use crate::adam::{Step, Trained};
+use crate::backend::gather::Gather;
 use crate::classifier::{Classifier, probabilities};
-use crate::kernels::linear::Linear;
+use crate::layers::Linear;
+use crate::layout::{Asking, Layout, Purpose, Sequence, Sharing, given_order};
 use crate::manifold::Manifold;
-use crate::model::Pass;
-use crate::pack::{Pack, Sequence, Sharing, in_given_order};
+use crate::model::{Model, Pass};
+use crate::pack::Pack;
 use crate::prefix::Prefix;
-use crate::tensors::{gaussian_like, gradient, upload};
+use crate::stage::{Graphs, Stage};
+use crate::tensors::{gaussian_like, gradient};
 use anyhow::{Context, Result};
 use itertools::Itertools;
 use prefixlab_experiment::methods::{Centre, Tuning};
 use prefixlab_experiment::random::stream;
+use std::cell::RefCell;
 use tch::{Kind, Tensor};
 
 const ADAM_EPSILON: f64 = 1e-8;
@@ -32,6 +36,7 @@ pub struct RobustPrefix<'a> {
     off_manifold: Vec<Linear>,
     /// For each block, the mean training activation, if that is what batches are centred on.
     training_means: Option<Vec<Tensor>>,
+    graphs: RefCell<Graphs>,
     /// A control: with a seed, ψ gives way to noise of its size in each layer.
     pub noise_seed: Option<u64>,
 }
@@ -52,14 +57,13 @@ impl<'a> RobustPrefix<'a> {
         tuning: Tuning,
         lr: f64,
     ) -> Result<Self> {
-        let pass = Pass { depth: manifold.0.len(), ..classifier.model.whole() };
-        classifier.model.prepare(pass, true);
-        let identity =
-            Tensor::eye(classifier.model.config.width as i64, (Kind::Float, classifier.model.runtime.device));
+        let (model, backend) = (classifier.model, classifier.model.runtime.backend);
+        let pass = Pass { depth: manifold.0.len(), kept_states: manifold.0.len(), ..model.whole() };
+        model.prepare(pass, true);
+        let identity = Tensor::eye(model.config.width as i64, (Kind::Float, model.runtime.device));
         let off_manifold = manifold.0.iter().map(|block| &identity - block.basis.matmul(&block.basis.tr()));
-        let off_manifold =
-            off_manifold.map(|matrix| Linear::new(matrix, None, classifier.model.runtime.kernels)).collect_vec();
-        off_manifold.iter().for_each(Linear::prepare_backward);
+        let off_manifold = off_manifold.map(|matrix| backend.lay_out(matrix, None)).collect_vec();
+        off_manifold.iter().for_each(|layer| backend.prepare_backward(layer));
         let means = manifold.0.iter().map(|block| block.mean.as_ref().map(Tensor::shallow_clone));
         let means = (tuning.centre == Centre::Training)
             .then(|| means.collect::<Option<_>>().context("the manifold has no means"));
@@ -71,6 +75,7 @@ impl<'a> RobustPrefix<'a> {
             pass,
             off_manifold,
             training_means: means.transpose()?,
+            graphs: Graphs::new(model.runtime).into(),
             noise_seed: None,
         })
     }
@@ -83,7 +88,7 @@ impl<'a> RobustPrefix<'a> {
             let mut tokens = 0;
             let fitting = batches[done..].iter().take_while(|batch| {
                 tokens += batch.iter().map(|row| row.len()).sum::<usize>();
-                tokens <= self.classifier.model.runtime.pack_tokens
+                tokens <= self.classifier.model.pack_tokens(Purpose::Gradient)
             });
             let group = &batches[done..][..fitting.count().max(1)];
             let within = |share: f64| progress((done as f64 + share * group.len() as f64) / batches.len() as f64);
@@ -102,29 +107,41 @@ impl<'a> RobustPrefix<'a> {
     }
 
     pub fn tune(&self, batches: &[Batch], progress: Progress) -> Result<Tuned> {
-        let (model, pass) = (self.classifier.model, self.pass);
+        let (model, pass, steps) = (self.classifier.model, self.pass, self.tuning.steps.0);
         let sequences = self.sequences(batches);
-        let packs = Pack::all(&sequences, Sharing::Starts, model.runtime).collect_vec();
-        let starts = packs.iter().map(|pack| model.start(pack, pass)).collect_vec();
-        let laid = packs.iter().flat_map(|pack| pack.spans.iter().map(|span| span.sequence)).collect_vec();
-        let means = BatchMeans::new(batches, model.runtime.device);
+        let layouts = Layout::all(model, &sequences, Sharing::Starts, Purpose::Gradient).collect_vec();
+        let rows = layouts.iter().map(|layout| layout.rows(Asking::All)).sum();
+        let mut graphs = self.graphs.borrow_mut();
+        let mut stage = graphs.stage(model.is_worth_a_graph(rows, pass.depth));
 
+        let in_given_order = stage_given_order(model, &layouts, &mut stage);
+        let packs = layouts.into_iter().map(|layout| Pack::stage(model, layout, steps, &mut stage)).collect_vec();
+        let starts = packs.iter().map(|pack| model.start(pack, pass).held(&mut stage)).collect_vec();
+        let means = BatchMeans::stage(batches, &mut stage);
         let contexts = self.prefix.keys_values.repeat([batches.len() as i64, 1, 1]);
         let mut tuned_layers = contexts.narrow(1, 0, pass.depth as i64);
-        let psi = Trained::new(tuned_layers.contiguous().zeros_like());
+        let untuned = stage.hold(tuned_layers.contiguous());
+        let psi = Trained::new(untuned.zeros_like()).held(&mut stage);
+        let mut step = Step::stage(&[(0, self.lr, ADAM_EPSILON)], &mut stage).remove(0);
+        let mut latest_loss = stage.put(&[0f32], &[]);
+
         let mut losses = Vec::new();
-        for number in 1..=self.tuning.steps.0 {
-            let moved = &tuned_layers + &psi.value;
-            let outputs =
-                packs.iter().zip(&starts).map(|(pack, start)| model.resume(pack, start, &moved, pass)).collect_vec();
-            let terms = (0..pass.depth).map(|block| {
-                let parts = outputs.iter().map(|output| output.states[block].shallow_clone()).collect_vec();
-                self.loss(block, &in_given_order(&parts, laid.iter().copied()), &means)
+        for done in 1..=steps {
+            stage.run(|| {
+                let moved = &untuned + &psi.value;
+                let outputs = packs.iter().zip(&starts).map(|(pack, start)| model.resume(pack, start, &moved, pass));
+                let outputs = outputs.collect_vec();
+                let terms = (0..pass.depth).map(|block| {
+                    let states = Tensor::cat(&outputs.iter().map(|output| &output.states[block]).collect_vec(), 0);
+                    self.loss(block, &in_given_order.apply(&states), &means)
+                });
+                let loss: Tensor = terms.sum();
+                step.number += 1;
+                psi.step(&gradient(&loss, &psi.value), &step);
+                latest_loss.copy_(&loss.detach());
             });
-            let loss: Tensor = terms.sum();
-            psi.step(&gradient(&loss, &psi.value), Step { number, lr: self.lr, epsilon: ADAM_EPSILON });
-            losses.push(loss.detach());
-            progress(number as f64 / self.tuning.steps.0 as f64)?;
+            losses.push(latest_loss.copy());
+            progress(done as f64 / steps as f64)?;
         }
         tuned_layers +=
             self.noise_seed.map_or_else(|| psi.value.detach(), |seed| noise_like(&psi.value.detach(), batches, seed));
@@ -138,7 +155,8 @@ impl<'a> RobustPrefix<'a> {
             Some(training_means) => h - &training_means[block],
             None => h - means.to_rows.matmul(&means.of_rows.matmul(h)),
         };
-        let squares = self.off_manifold[block].apply(&centred).square().mean_dim(1, true, Kind::Float);
+        let off_manifold = self.classifier.model.runtime.backend.linear(&self.off_manifold[block], &centred);
+        let squares = off_manifold.square().mean_dim(1, true, Kind::Float);
         means.of_rows.matmul(&squares).sum(Kind::Float)
     }
 
@@ -173,11 +191,25 @@ struct BatchMeans {
 }
 
 impl BatchMeans {
-    fn new(batches: &[Batch], device: tch::Device) -> BatchMeans {
-        let owners =
-            batches.iter().enumerate().flat_map(|(index, batch)| std::iter::repeat_n(index as i64, batch.len()));
-        let membership = upload(&owners.collect_vec(), device).one_hot(batches.len() as i64).to_kind(Kind::Float);
-        let sizes = membership.sum_dim_intlist(0, true, Kind::Float);
-        BatchMeans { of_rows: (&membership / &sizes).tr(), to_rows: membership * sizes.gt(1.0) }
+    fn stage(batches: &[Batch], stage: &mut Stage) -> BatchMeans {
+        let owners = batches.iter().enumerate().flat_map(|(index, batch)| std::iter::repeat_n(index, batch.len()));
+        let owners = owners.collect_vec();
+        let mut matrix = |entry: fn(usize) -> f32| {
+            let places = owners.iter().cartesian_product(batches.iter().enumerate());
+            let values = places.map(|(&owner, (index, batch))| if owner == index { entry(batch.len()) } else { 0.0 });
+            stage.put(&values.collect_vec(), &[owners.len(), batches.len()])
+        };
+        BatchMeans { of_rows: matrix(|size| (size as f32).recip()).tr(), to_rows: matrix(|size| f32::from(size > 1)) }
     }
+}
+
+/// Picks one row for each sequence, in the order in which they were given, out of the packs' padded reads end to end.
+fn stage_given_order(model: &Model, layouts: &[Layout], stage: &mut Stage) -> Gather {
+    let (mut reads, mut rows) = (Vec::new(), 0);
+    for layout in layouts {
+        reads.extend(layout.spans.iter().map(|span| rows + span.reads.start));
+        rows += layout.rows(Asking::Reads);
+    }
+    let places = given_order(layouts.iter().flat_map(Layout::sequences)).map(|place| Some(reads[place]));
+    model.runtime.backend.gather(&places.collect_vec(), rows, Purpose::Gradient, stage)
 }

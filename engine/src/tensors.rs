@@ -1,6 +1,5 @@
 //! Moving numbers to and from libtorch, and taking gradients.
 
-use crate::kernels::bridge;
 use prefixlab_devices::Precision;
 use prefixlab_models::tensor_file::Array;
 use tch::{Device, Kind, Tensor, kind::Element};
@@ -39,9 +38,7 @@ pub fn from_array(array: &Array, device: Device) -> Tensor {
 
 /// The gradients of a scalar at `inputs`.
 pub fn gradients(of: &Tensor, inputs: &[&Tensor]) -> Vec<Tensor> {
-    let gradients = Tensor::f_run_backward(&[of], inputs, false, false);
-    bridge::resume_backward_panic();
-    gradients.expect("libtorch failed in a backward pass")
+    Tensor::run_backward(&[of], inputs, false, false)
 }
 
 pub fn gradient(of: &Tensor, input: &Tensor) -> Tensor {

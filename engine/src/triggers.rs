@@ -1,8 +1,9 @@
 //! The gradients that a trigger search needs.
 
 use crate::classifier::{Classifier, Labelled, cross_entropy};
+use crate::layout::{Asking, Purpose, Sequence, Sharing};
 use crate::model::Pass;
-use crate::pack::{Asking, Pack, Sequence, Sharing};
+use crate::pack::Pack;
 use crate::prefix::Prefix;
 use crate::tensors::{download, gradient};
 use prefixlab_experiment::methods::Loss;
@@ -20,16 +21,16 @@ pub fn embedding_gradient(classifier: &Classifier, prefix: &Prefix, rows: &[Labe
     let sequence =
         |(row, tokens): (&Labelled, _)| Sequence { tokens, context: 0..prefix.length(), reads: read(row).len() };
     let sequences: Vec<_> = rows.iter().zip(tokens.iter().map(Vec::as_slice)).map(sequence).collect();
-    let parts = Pack::all(&sequences, Sharing::Starts, model.runtime).map(|pack| {
-        let shape = [pack.rows(Asking::All) as i64, model.config.width as i64];
+    let parts = Pack::all(model, &sequences, Sharing::Starts, Purpose::Gradient).map(|pack| {
+        let shape = [pack.layout.rows(Asking::All) as i64, model.config.width as i64];
         let offsets = Tensor::zeros(shape, (Kind::Float, model.runtime.device)).set_requires_grad(true);
         let output = model.forward(&pack, &prefix.keys_values, Pass { offsets: Some(&offsets), ..model.whole() });
-        let own = || pack.spans.iter().map(|span| &rows[span.sequence]);
+        let (last, own) = (pack.used(&output.last), || pack.layout.sequences().map(|row| &rows[row]));
         let losses = if classifier.reads_whole_labels() {
             let targets = classifier.classes(own().flat_map(read).map(|&token| token as usize));
-            cross_entropy(&model.centred_vocabulary_logits(output.last()), &targets)
+            cross_entropy(&model.centred_vocabulary_logits(&last), &targets)
         } else {
-            classifier.losses_at(output.last(), &own().map(|row| row.label).collect::<Vec<_>>(), loss)
+            classifier.losses_at(&last, &own().map(|row| row.label).collect::<Vec<_>>(), loss)
         };
         let loss = losses.sum(Kind::Float) / rows.len() as f64;
         // As their shared start, the trigger is among the first rows of the pack.

@@ -3,10 +3,11 @@
 //! The labels form a tree. Each of its inner nodes is one sequence, the input and the tokens that lead there, and a
 //! pack computes every shared start once.
 
+use crate::layout::Sequence;
 use crate::model::Model;
-use crate::pack::Sequence;
 use crate::tensors::{pick, upload};
 use itertools::Itertools;
+use prefixlab_experiment::memory::VOCABULARY_ROWS;
 use tch::{Kind, Tensor};
 
 pub struct WholeLabels {
@@ -64,8 +65,11 @@ impl WholeLabels {
 
     /// `[reads, tokens]`: the log-probabilities, among the whole vocabulary, of the labels' tokens.
     pub fn read(&self, model: &Model, states: &Tensor) -> Tensor {
-        let logits = model.centred_vocabulary_logits(states);
-        logits.index_select(1, &self.tokens) - logits.logsumexp(1, true)
+        let parts = states.split(VOCABULARY_ROWS as i64, 0).into_iter().map(|states| {
+            let logits = model.centred_vocabulary_logits(&states);
+            logits.index_select(1, &self.tokens) - logits.logsumexp(1, true)
+        });
+        Tensor::cat(&parts.collect_vec(), 0)
     }
 
     /// `[inputs, labels]`, from what was read at every node of every input.

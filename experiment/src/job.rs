@@ -199,6 +199,8 @@ pub const WORDS: &str = "words";
 pub const CLEAN: &str = "clean";
 pub const SCORED: &str = "scored";
 pub const STEP_SIZE: &str = "step-size";
+/// Any job with a model has it, if the sweep sets it. As an input it is part of the job's key.
+pub const PACK_TOKENS: &str = "pack-tokens";
 
 /// One of the files of a model's weights.
 pub fn weights(part: usize) -> String {

@@ -19,6 +19,7 @@ pub mod data;
 pub mod digest;
 pub mod guard;
 pub mod job;
+pub mod memory;
 pub mod methods;
 pub mod plan;
 pub mod planner;

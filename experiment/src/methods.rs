@@ -51,6 +51,9 @@ pub struct Training {
     pub adversary: Option<Pgd>,
 }
 
+/// Of the hidden layer of [`Parameters::Network`].
+pub const NETWORK_WIDTH: usize = 512;
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Parameters {

@@ -63,12 +63,26 @@ pub enum Input {
 pub struct Needs {
     /// The weights that it loads. A worker that holds them already is preferred.
     pub model: Option<Digest>,
+    /// The least that any device needs, which is the model's.
     pub memory_bytes: u64,
+    /// What a GPU needs, in f32 and in bf16.
+    #[serde(default)]
+    pub gpu_bytes: [u64; 2],
     /// Part of the name of the kind of device that it must run on.
     pub device: Option<String>,
     /// Whether the worker must have been started with `--allow-commands`.
     #[serde(default)]
     pub commands: bool,
+}
+
+/// What a worker has to set against a job's [`Needs`].
+#[derive(Clone, Copy)]
+pub struct Means<'a> {
+    /// The kind of device.
+    pub device: &'a str,
+    pub is_gpu: bool,
+    pub memory_bytes: u64,
+    pub allows_commands: bool,
 }
 
 /// What the views say of a result: the values that it takes from lists, and all its settings.
@@ -170,19 +184,22 @@ pub struct PlannedTraining {
 }
 
 impl Needs {
-    pub fn are_met_by(&self, device: &str, memory_bytes: u64, allows_commands: bool) -> bool {
-        let is_kind = |kind: &String| device.to_lowercase().contains(&kind.to_lowercase());
-        self.memory_bytes <= memory_bytes
-            && self.device.as_ref().is_none_or(is_kind)
-            && (allows_commands || !self.commands)
+    pub fn bytes(&self, on_a_gpu: bool, precision: Precision) -> u64 {
+        self.memory_bytes.max(if on_a_gpu { self.gpu_bytes[precision as usize] } else { 0 })
     }
-}
 
-impl std::fmt::Display for Needs {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+    pub fn are_met_by(&self, means: Means, precision: Precision) -> bool {
+        let is_kind = |kind: &String| means.device.to_lowercase().contains(&kind.to_lowercase());
+        self.bytes(means.is_gpu, precision) <= means.memory_bytes
+            && self.device.as_ref().is_none_or(is_kind)
+            && (means.allows_commands || !self.commands)
+    }
+
+    pub fn describe(&self, on_a_gpu: bool, precision: Precision) -> String {
         let named = self.device.iter().filter(|kind| !kind.is_empty()).map(|kind| format!(" named {kind:?}"));
         let commands = if self.commands { ", on a worker started with --allow-commands" } else { "" };
-        write!(f, "a device{} with {:.1} GB{commands}", named.collect::<String>(), self.memory_bytes as f64 / 1e9)
+        let gigabytes = self.bytes(on_a_gpu, precision) as f64 / 1e9;
+        format!("a device{} with {gigabytes:.1} GB{commands}", named.collect::<String>())
     }
 }
 

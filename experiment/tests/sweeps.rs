@@ -3,6 +3,7 @@
 use anyhow::Result;
 use prefixlab_experiment::data::{labels::Classes, splits::Hub};
 use prefixlab_experiment::digest::Digest;
+use prefixlab_experiment::memory::Shape;
 use prefixlab_experiment::methods::{Answer, Centre, Task, Tuning};
 use prefixlab_experiment::plan::{Plan, Role};
 use prefixlab_experiment::planner::{self, ImportedPrefix, ModelFacts, ModelFiles, Timing};
@@ -36,6 +37,10 @@ impl ModelFiles for Model {
 
     fn reads_whole_labels(&self, _: &Task) -> Result<bool> {
         Ok(false)
+    }
+
+    fn count_tokens(&self, _: &Task, examples: &[&Example]) -> Result<Vec<usize>> {
+        Ok(examples.iter().map(|example| example.text.split(' ').count()).collect())
     }
 
     fn import_prefix(&self, path: &Path, _: Option<Answer>) -> Result<ImportedPrefix> {
@@ -74,10 +79,15 @@ fn plan_text(text: &str) -> Result<Plan> {
         config: digest,
         tokenizer: digest,
         weights: vec![digest],
-        block_weights: 768,
-        layers: 4,
-        width: 8,
-        vocabulary: 100,
+        shape: Shape {
+            layers: 4,
+            width: 8,
+            inner: 32,
+            query_width: 8,
+            key_width: 8,
+            vocabulary: 100,
+            ..Shape::default()
+        },
     });
     let sweep = Sweep::parse(&folder.path().join("s.toml"), text)?;
     let plan = planner::plan(&sweep, &Timing::default(), &model, || Ok(vec![&model]))?.plan;

@@ -14,6 +14,7 @@ use anyhow::{Context, Result, ensure};
 use prefixlab_experiment::digest::Digest;
 use prefixlab_experiment::methods::{Answer, Task};
 use prefixlab_experiment::planner::{ImportedPrefix, ModelFacts, ModelFiles};
+use prefixlab_experiment::rows::Example;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
@@ -54,10 +55,7 @@ impl LocalModel {
             config: files[0].0,
             tokenizer: files[1].0,
             weights: files[2..].iter().map(|(digest, _)| *digest).collect(),
-            layers: config.layers,
-            width: config.width,
-            block_weights: config.block_weights(),
-            vocabulary: config.vocabulary,
+            shape: config.shape(),
         };
         Ok(LocalModel { facts, config, tokenizer, files })
     }
@@ -96,6 +94,11 @@ impl ModelFiles for LocalModel {
 
     fn reads_whole_labels(&self, task: &Task) -> Result<bool> {
         Ok(start_alike(&Encoder::new(&self.tokenizer, task, 0, Answer::Marker)?.labels))
+    }
+
+    fn count_tokens(&self, task: &Task, examples: &[&Example]) -> Result<Vec<usize>> {
+        let encoder = Encoder::new(&self.tokenizer, task, 0, Answer::Marker)?;
+        examples.iter().map(|example| Ok(encoder.encode(&example.text, &example.others, &[])?.ids.len())).collect()
     }
 
     fn import_prefix(&self, path: &Path, answer: Option<Answer>) -> Result<ImportedPrefix> {

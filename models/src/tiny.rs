@@ -1,4 +1,4 @@
-//! A seeded, two-class toy world for tests: a model of a few thousand weights, its tokenizer, and reviews to classify.
+//! A seeded, two-class toy world, for tests and for `doctor`: a model of a few thousand weights, its tokenizer, and reviews to classify.
 
 use crate::Config;
 use crate::tensor_file::{self, Array};
@@ -23,6 +23,8 @@ pub struct Tiny {
     pub width: usize,
     pub inner: usize,
     pub heads: usize,
+    /// Of all but GPT-2, whose heads divide its width.
+    pub head_width: usize,
     pub positions: usize,
     /// The embeddings are padded to so many tokens, if the tokenizer has fewer.
     pub least_vocabulary: usize,
@@ -37,6 +39,7 @@ impl Default for Tiny {
             width: 48,
             inner: 192,
             heads: 2,
+            head_width: 20,
             positions: 128,
             least_vocabulary: 0,
             seed: 1,
@@ -53,7 +56,7 @@ impl Tiny {
         let llama = json!({
             "model_type": self.architecture, "num_hidden_layers": self.layers, "hidden_size": self.width,
             "intermediate_size": self.inner, "num_attention_heads": 2 * self.heads, "num_key_value_heads": self.heads,
-            "head_dim": 20, "max_position_embeddings": self.positions, "vocab_size": vocabulary,
+            "head_dim": self.head_width, "max_position_embeddings": self.positions, "vocab_size": vocabulary,
             "eos_token_id": [tokens - 1], "attention_dropout": 0.1,
         });
         let gpt2 = json!({

@@ -13,7 +13,7 @@ pub use client::{Client, describe, is_refusal};
 tonic::include_proto!("prefixlab");
 
 /// Raised by a change that an older peer would misread.
-pub const PROTOCOL: u32 = 2;
+pub const PROTOCOL: u32 = 3;
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 /// Anything that may pass gRPC's limit of 4 MiB travels in pieces of this size.
 pub const CHUNK_BYTES: usize = 1 << 20;

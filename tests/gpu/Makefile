@@ -14,7 +14,7 @@ LIBTORCH ?= $(TOOLS)/libtorch/torch
 
 COMMON := -Wall -Wextra -Werror -pipe -pthread
 SHARED := -shared -fPIC -Wl,-z,defs -Wl,-Bsymbolic -Wl,-soname,
-CUDA := -isystem $(LIBTORCH)/../nvidia/cu13/include -isystem $(TOOLS)/crt/nvidia/cu13/include
+CUDA := -isystem $(TOOLS)/cuda-headers/nvidia/cu13/include
 C_FLAGS := $(COMMON) -O1 -Wno-unused-parameter -D_GNU_SOURCE
 CXX_FLAGS := $(COMMON) -O0 -std=c++17 -DAT_PER_OPERATOR_HEADERS -isystem $(LIBTORCH)/include $(CUDA)
 TORCH := -L$(LIBTORCH)/lib -Wl,-rpath,$(LIBTORCH)/lib -ltorch_cpu -lc10

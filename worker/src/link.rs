@@ -32,6 +32,8 @@ pub enum Event {
     Closed,
     /// For the coordinator, if it is there to hear.
     Send(Message),
+    /// The memory that a job can have now.
+    Offer(u64),
     /// The runner is through with its attempt. These messages end it; with none, it is handed back.
     Stopped(Vec<Message>),
     /// The runner has failed through no fault of the job's, for this reason.
@@ -128,6 +130,10 @@ impl Link {
                 }
                 self.send(message);
             }
+            Event::Offer(bytes) => {
+                self.hello.offer.iter_mut().for_each(|offer| offer.memory_bytes = bytes);
+                self.beat();
+            }
             Event::Unfit(why) => {
                 self.unfit = Some(why);
                 self.start_leaving();
@@ -207,7 +213,8 @@ impl Link {
 
     fn beat(&self) {
         let progress = self.held.as_ref().map_or(0.0, |held| held.attempt.progress());
-        self.send(Message::Heartbeat(Heartbeat { attempt: self.held_id(), progress }));
+        let memory_bytes = self.hello.offer.as_ref().map(|offer| offer.memory_bytes);
+        self.send(Message::Heartbeat(Heartbeat { attempt: self.held_id(), progress, memory_bytes }));
     }
 
     fn send_ending(&self) {

@@ -1,12 +1,16 @@
 //! A model on the device, with its tokenizer.
 
-use anyhow::Result;
+use anyhow::{Error, Result};
 use prefixlab_devices::Precision;
-use prefixlab_engine::{model::Model, runtime::Runtime};
+use prefixlab_engine::thrown::{Thrown, caught};
+use prefixlab_engine::{backend::Reference, model::Model, runtime::Runtime, self_check};
 use prefixlab_experiment::job::{CONFIG, TOKENIZER, weights_in};
 use prefixlab_experiment::{digest::Digest, plan::Named};
 use prefixlab_models::{Checkpoint, Config, Tokenizer, identity};
 use std::path::PathBuf;
+
+/// A process that dies with these words is followed by one that takes the reference back end from the start.
+pub const FAILED_CHECK: &str = "the GPU's fast back end failed its check, so the slower reference takes its place";
 
 pub struct Loaded {
     /// Its configuration, its tokenizer, and each file of its weights.
@@ -32,6 +36,20 @@ impl Loaded {
         let config = Config::read(&paths[0])?;
         let (tokenizer, checkpoint) = (Tokenizer::read(&paths[1], &config)?, Checkpoint::open(&paths[2..], &config)?);
         Ok(Loaded { files, tokenizer, model: Model::load(config, checkpoint, precision, runtime) })
+    }
+
+    /// Holds a GPU's fast back end to the reference, which also starts its libraries before any job is timed. If it fails,
+    /// the model takes the reference, and this returns why.
+    pub fn prove(&mut self) -> Result<Option<Error>> {
+        let runtime = self.model.runtime;
+        match runtime.device.is_cuda().then(|| caught(|| self_check::check(&mut self.model))) {
+            Some(Err(error)) if error.downcast_ref().is_some_and(Thrown::is_out_of_memory) => Err(error),
+            Some(Err(error)) => {
+                self.model.runtime = Runtime { backend: &Reference, ..runtime };
+                Ok(Some(error.context(FAILED_CHECK)))
+            }
+            _ => Ok(None),
+        }
     }
 
     pub fn weights(&self) -> Digest {

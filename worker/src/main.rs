@@ -14,6 +14,7 @@ mod loaded;
 mod predict;
 mod probe;
 mod program;
+mod room;
 mod runner;
 mod served;
 mod transfer;
@@ -21,7 +22,8 @@ mod transfer;
 use anyhow::Result;
 use clap::Parser;
 use prefixlab_devices::{Device, Slot};
-use prefixlab_engine::runtime::Runtime;
+use prefixlab_engine::thrown::{Thrown, caught};
+use prefixlab_engine::{backend::Reference, runtime::Runtime};
 use prefixlab_proto::{Hello, Offer, PROTOCOL, describe, keeper::Exit};
 use std::path::PathBuf;
 
@@ -49,8 +51,8 @@ struct Arguments {
 fn main() {
     // `predict`, `doctor` and a dry run need libtorch too, but no coordinator.
     let errand = match &std::env::args().skip(1).collect::<Vec<_>>()[..] {
-        [name, request] if name == "predict" => Some(predict::serve(request)),
-        [name, device] if name == "probe" => Some(probe::check(device)),
+        [name, request] if name == "predict" => Some(caught(|| predict::serve(request))),
+        [name, device] if name == "probe" => Some(caught(|| probe::check(device))),
         [name, threads, precision] if name == "speed" => Some(probe::speed(threads, precision)),
         _ => None,
     };
@@ -58,14 +60,19 @@ fn main() {
         std::process::exit(done.map_err(|error| prefixlab_experiment::note!("{}", describe(&error))).map_or(1, |()| 0));
     }
     if let Err(error) = serve(Arguments::parse()) {
-        link::die(Exit::Refused, &describe(&error));
+        // A GPU that is too full even to start on may have room later.
+        let is_full = error.downcast_ref().is_some_and(Thrown::is_out_of_memory);
+        link::die(if is_full { Exit::Unfit } else { Exit::Refused }, &describe(&error));
     }
 }
 
 fn serve(arguments: Arguments) -> Result<()> {
     let Arguments { access, cache, device, threads, name, allow_commands, crash } = arguments;
     let device = Device::at(device)?;
-    let runtime = Runtime::start(&device, threads)?;
+    let mut runtime = Runtime::start(&device, threads)?;
+    if crash.as_ref().is_some_and(|how| how.contains(loaded::FAILED_CHECK)) {
+        runtime.backend = &Reference;
+    }
     let network = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
 
     let (events, inbox) = tokio::sync::mpsc::unbounded_channel();
@@ -74,7 +81,8 @@ fn serve(arguments: Arguments) -> Result<()> {
     let transfer = transfer::Transfer::new(&access, cache, client, network.handle().clone());
     let offer = Offer {
         device: device.kind(threads),
-        memory_bytes: device.memory_bytes,
+        memory_bytes: runtime.available_bytes().unwrap_or(device.memory_bytes),
+        is_gpu: device.is_gpu(),
         threads: threads as u32,
         precision: device.precision.to_string(),
         allows_commands: allow_commands,
@@ -89,7 +97,7 @@ fn serve(arguments: Arguments) -> Result<()> {
         crash,
     };
     let dialling = network.spawn(dial::keep_connected(access, clients, events.clone()));
-    let talking = network.spawn(link::Link::new(hello, attempts, events).run(inbox));
+    let talking = network.spawn(link::Link::new(hello, attempts, events.clone()).run(inbox));
     network.spawn(async {
         // Neither ever returns, and without either the process would hold its device for nothing.
         tokio::select! {
@@ -99,7 +107,7 @@ fn serve(arguments: Arguments) -> Result<()> {
         link::die(Exit::Stuck, "its link to the coordinator failed")
     });
 
-    let mut runner = runner::Runner::new(runtime, transfer, allow_commands);
-    queue.iter().for_each(|attempt| runner.run(&attempt));
+    let room = room::Room::new(runtime, device.memory_bytes, events);
+    runner::Runner::new(runtime, room, transfer, allow_commands).serve(&queue);
     Ok(())
 }

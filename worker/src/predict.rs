@@ -30,7 +30,8 @@ pub fn serve(request: &str) -> Result<()> {
     let Request { task, guard, inputs, artifacts, precision, device, threads } = serde_json::from_str(request)?;
     let (artifacts, runtime) = (Artifacts::at(artifacts), Runtime::start(&Device::at(device.parse()?)?, threads)?);
     let files = Loaded::files_in(&inputs).context("the request names no model")?;
-    let loaded = Loaded::read(files, |digest| artifacts.verified_path(digest), precision, runtime)?;
+    let mut loaded = Loaded::read(files, |digest| artifacts.verified_path(digest), precision, runtime)?;
+    loaded.prove()?.inspect(|failure| prefixlab_experiment::note!("warning: {failure:#}"));
     let read = |name: &str| artifacts.read(*inputs.get(name).with_context(|| format!("the request lacks its {name}"))?);
     let victim = Victim::new(&loaded, &task, &read(PREFIX)?)?;
     let vocabulary = vocabulary(&guard, &read)?;

@@ -4,61 +4,97 @@ use crate::attempt::Attempt;
 use crate::jobs::{self, Job};
 use crate::link::{Event, die};
 use crate::loaded::Loaded;
+use crate::room::Room;
 use crate::transfer::{Mishap, Transfer};
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, bail, ensure};
 use prefixlab_devices::Precision;
-use prefixlab_engine::runtime::{Runtime, release_freed_memory};
-use prefixlab_experiment::job::Spec;
+use prefixlab_engine::runtime::Runtime;
+use prefixlab_engine::thrown::{Thrown, caught};
+use prefixlab_experiment::job::{PACK_TOKENS, Spec};
+use prefixlab_experiment::note;
 use prefixlab_experiment::plan::{Named, json};
 use prefixlab_proto::{
     CHUNK_BYTES, Ended, Measures, from_worker::Message, keeper::Exit, named_from_wire, named_to_wire,
 };
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::time::Instant;
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
 
-/// Below this a smaller pack saves next to nothing.
-const SMALLEST_PACK: usize = 128;
+/// How often a worker with nothing to do looks at its GPU's free memory.
+const IDLE_LOOK: Duration = Duration::from_millis(500);
 
 pub struct Runner {
     runtime: Runtime,
+    room: Room,
     transfer: Transfer,
     allows_commands: bool,
     loaded: Option<Loaded>,
+    /// Why the model is not on the fast back end, until a finished job has told the user.
+    warning: Option<String>,
+    /// The job whose memory is still held, since its next shard will want the same.
+    last_job: Option<String>,
 }
 
-/// What libtorch threw, which tch turns into a panic.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-struct Thrown(String);
-
 impl Runner {
-    pub fn new(runtime: Runtime, transfer: Transfer, allows_commands: bool) -> Runner {
-        Runner { runtime, transfer, allows_commands, loaded: None }
+    pub fn new(runtime: Runtime, room: Room, transfer: Transfer, allows_commands: bool) -> Runner {
+        Runner { runtime, room, transfer, allows_commands, loaded: None, warning: None, last_job: None }
     }
 
-    pub fn run(&mut self, attempt: &Attempt) {
-        let ending = match self.compute(attempt) {
+    pub fn serve(&mut self, queue: &Receiver<Arc<Attempt>>) {
+        loop {
+            match queue.recv_timeout(IDLE_LOOK) {
+                Ok(attempt) => self.run(&attempt),
+                Err(RecvTimeoutError::Timeout) => {
+                    self.release_memory();
+                    self.room.offer();
+                }
+                Err(RecvTimeoutError::Disconnected) => return,
+            }
+        }
+    }
+
+    fn run(&mut self, attempt: &Attempt) {
+        if self.last_job.as_ref() != Some(&attempt.assignment.job) {
+            self.release_memory();
+        }
+        self.last_job = Some(attempt.assignment.job.clone());
+        let ending = match caught(|| self.compute(attempt)) {
             Ok(ending) => ending,
             Err(_) if attempt.is_recalled() => Vec::new(),
-            // After such an error every later call fails too, and only a new process gets a new context.
-            Err(error) if error.downcast_ref::<Thrown>().is_some_and(|Thrown(text)| text.contains("CUDA error")) => {
+            Err(error) if error.downcast_ref().is_some_and(Thrown::spoils_the_process) => {
                 die(Exit::Stuck, &format!("{error:#}"))
             }
             Err(error) if matches!(error.downcast_ref(), Some(Mishap::Worker(_))) => {
                 attempt.log(format!("handed back: {error:#}"));
                 return attempt.tell(Event::Unfit(format!("{error:#}")));
             }
-            Err(error) => {
-                let worth_retrying = error.is::<Mishap>() || error.is::<Thrown>();
-                vec![Message::Ended(Ended {
-                    attempt: attempt.id(),
-                    failure: Some(format!("{error:#}")),
-                    worth_retrying,
-                    ..Ended::default()
-                })]
-            }
+            Err(error) => vec![Message::Ended(self.failure(attempt, &error))],
         };
+        // First, so that the next job is chosen by it.
+        self.room.offer();
         attempt.tell(Event::Stopped(ending));
+    }
+
+    fn failure(&mut self, attempt: &Attempt, error: &anyhow::Error) -> Ended {
+        let crowding =
+            is_out_of_memory(error).then(|| self.room.blame_others(attempt.assignment.memory_bytes)).flatten();
+        self.release_memory();
+        Ended {
+            attempt: attempt.id(),
+            was_crowded_out: crowding.is_some(),
+            failure: crowding.or_else(|| Some(format!("{error:#}"))),
+            worth_retrying: error.is::<Mishap>() || error.is::<Thrown>(),
+            ..Ended::default()
+        }
+    }
+
+    /// Gives back all that the last job held but the model.
+    fn release_memory(&mut self) {
+        if self.last_job.take().is_some() {
+            self.loaded.iter_mut().for_each(|loaded| loaded.model.drop_exact_blocks());
+            self.runtime.release_freed_memory();
+        }
     }
 
     fn compute(&mut self, attempt: &Attempt) -> Result<Vec<Message>> {
@@ -72,31 +108,18 @@ impl Runner {
         // The plan says what its jobs need, but only the job itself can be trusted on this.
         ensure!(self.allows_commands || !spec.reaches_outside(), "this worker was started without --allow-commands");
         let (inputs, precision) = (named_from_wire(&assignment.inputs)?, assignment.precision.parse()?);
-        caught(|| self.load_model(&inputs, precision, attempt))?;
+        self.load_model(&inputs, precision, attempt)?;
 
-        let mut checkpoint = assignment.checkpoint.as_deref().map(str::parse).transpose()?;
-        let mut pack_tokens = self.runtime.pack_tokens;
-        let mut job = loop {
-            if let Some(loaded) = &mut self.loaded {
-                loaded.model.runtime.pack_tokens = pack_tokens;
-            }
-            let mut job = Job::new(attempt, &self.transfer, &inputs, self.loaded.as_ref(), checkpoint);
-            match caught(|| jobs::run(&spec, &mut job)) {
-                Ok(()) => break job,
-                Err(error) if !is_out_of_memory(&error) => return Err(error),
-                Err(error) if pack_tokens <= SMALLEST_PACK => return Err(error.context(jobs::memory_remedy(&spec))),
-                Err(_) => (checkpoint, pack_tokens) = (job.checkpoint, pack_tokens / 2),
-            }
-            release_freed_memory();
-        };
+        let checkpoint = assignment.checkpoint.as_deref().map(str::parse).transpose()?;
+        let loaded = self.loaded.as_ref().filter(|_| Loaded::files_in(&inputs).is_some());
+        let mut job = Job::new(attempt, &self.transfer, &inputs, loaded, checkpoint);
+        match caught(|| jobs::run(&spec, &mut job)) {
+            Err(error) if is_out_of_memory(&error) => return Err(error.context(jobs::memory_remedy(&spec))),
+            ran => ran?,
+        }
         self.runtime.synchronize();
         let measures = job.measures(started);
-        if pack_tokens < self.runtime.pack_tokens {
-            job.report.warn(format!(
-                "memory ran out, so packs were cut from {} to {pack_tokens} tokens; batch sizes are unchanged",
-                self.runtime.pack_tokens
-            ));
-        }
+        self.warning.take().into_iter().for_each(|warning| job.report.warn(warning));
 
         let uploads = job.outputs.iter().map(|(name, bytes)| Ok((name.clone(), self.transfer.upload(bytes, attempt)?)));
         let outputs = named_to_wire(&uploads.collect::<Result<Named>>()?);
@@ -112,31 +135,29 @@ impl Runner {
 
     fn load_model(&mut self, inputs: &Named, precision: Precision, attempt: &Attempt) -> Result<()> {
         let Some(files) = Loaded::files_in(inputs) else { return Ok(()) };
-        if self.loaded.as_ref().is_some_and(|loaded| loaded.files == files && loaded.model.precision == precision) {
-            return Ok(());
-        }
-        self.loaded = None;
-        self.loaded = Some(Loaded::read(files, |digest| self.transfer.path(digest, attempt), precision, self.runtime)?);
-        release_freed_memory();
+        let kept = self.loaded.take().filter(|loaded| loaded.files == files && loaded.model.precision == precision);
+        let loaded = match kept {
+            Some(loaded) => self.loaded.insert(loaded),
+            None => {
+                self.runtime.release_freed_memory();
+                let mut loaded = Loaded::read(files, |it| self.transfer.path(it, attempt), precision, self.runtime)?;
+                self.warning = match loaded.prove()? {
+                    Some(failure) if failure.downcast_ref().is_some_and(Thrown::spoils_the_process) => {
+                        bail!(Mishap::Worker(format!("{failure:#}")))
+                    }
+                    failure => failure.map(|it| format!("{it:#}")).inspect(|warning| note!("warning: {warning}")),
+                };
+                self.runtime.release_freed_memory();
+                self.loaded.insert(loaded)
+            }
+        };
+        let pack_tokens = inputs.get(PACK_TOKENS).map(|&input| self.transfer.read(input, attempt)).transpose()?;
+        let pack_tokens: Option<NonZeroUsize> = pack_tokens.map(|bytes| serde_json::from_slice(&bytes)).transpose()?;
+        loaded.model.runtime.pack_tokens = pack_tokens.map(usize::from);
         Ok(())
     }
 }
 
-fn caught(work: impl FnOnce() -> Result<()>) -> Result<()> {
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
-        let text = panic
-            .downcast_ref::<String>()
-            .map(String::as_str)
-            .or(panic.downcast_ref::<&str>().copied())
-            .unwrap_or("a panic");
-        // tch wraps libtorch's first line in an unwrap message, and follows it with a C++ backtrace.
-        let text = text.split_once("Torch(\"").map_or(text, |(_, thrown)| thrown);
-        Err(anyhow!(Thrown(text.split("\\n").next().unwrap_or(text).into())))
-    })
-}
-
 fn is_out_of_memory(error: &anyhow::Error) -> bool {
-    // The last is all that oneDNN says when it has no memory for a kernel.
-    let signs = ["out of memory", "can't allocate memory", "bad_alloc", "could not create a primitive"];
-    error.downcast_ref::<Thrown>().is_some_and(|Thrown(text)| signs.iter().any(|sign| text.contains(sign)))
+    error.downcast_ref().is_some_and(Thrown::is_out_of_memory)
 }

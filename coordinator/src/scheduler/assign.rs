@@ -4,6 +4,7 @@ use super::runs::{NodeState, Run};
 use super::workers::{Held, Worker};
 use super::{Change, Order, RunId, Scheduler, Start, WorkState};
 use itertools::{Itertools, iproduct};
+use prefixlab_devices::Precision;
 use prefixlab_proto::{Assignment, named_to_wire};
 use std::cmp::Reverse;
 
@@ -26,7 +27,9 @@ impl Scheduler {
         let free = self.workers.iter().filter(|(_, worker)| worker.is_free()).collect_vec();
         let runs = self.runs.iter().filter(|(_, run)| !free.is_empty() && !run.ready.is_empty());
         let mut runs = runs.sorted_by_key(|(_, run)| (Reverse(run.priority), run.last_turn));
-        runs.find_map(|(id, run)| best_pair(run, &free).map(|(node, worker)| (*id, node, worker.clone())))
+        runs.find_map(|(id, run)| {
+            best_pair(run, run.precision(self.precision)?, &free).map(|(node, worker)| (*id, node, worker.clone()))
+        })
     }
 
     fn start(&mut self, id: RunId, node: usize, name: String) -> Option<()> {
@@ -48,6 +51,7 @@ impl Scheduler {
             inputs: named_to_wire(&inputs),
             checkpoint: history.checkpoint.map(|checkpoint| checkpoint.to_string()),
             checkpoint_seconds: self.limits.checkpoint_every.as_secs_f64(),
+            memory_bytes: planned.needs.bytes(worker.offer.is_gpu, precision),
         };
         let (number, offer, queued) = (history.attempts, worker.offer.clone(), self.now - since);
         worker.held = Some(Held::new(attempt, Some(key)));
@@ -72,9 +76,9 @@ impl Scheduler {
 }
 
 /// The longest remaining path, on a worker that has the model loaded, or else on disk.
-fn best_pair<'a>(run: &Run, free: &[(&'a String, &Worker)]) -> Option<(usize, &'a String)> {
+fn best_pair<'a>(run: &Run, precision: Precision, free: &[(&'a String, &Worker)]) -> Option<(usize, &'a String)> {
     let heads = run.ready.iter().filter_map(|(needs, queue)| Some((needs, queue.first()?.1)));
-    let pairs = iproduct!(heads, free).filter(|((needs, _), (_, worker))| worker.fits(needs));
+    let pairs = iproduct!(heads, free).filter(|((needs, _), (_, worker))| worker.fits(needs, precision));
     let ranked = pairs.map(|((needs, node), (name, worker))| {
         let loaded = needs.model.is_none() || needs.model == worker.loaded_model;
         let cached = needs.model.is_some_and(|model| worker.cached_models.contains(&model));

@@ -34,8 +34,18 @@ pub struct Arrival {
 
 #[derive(Clone, Debug)]
 pub enum Outcome {
-    Finished { outputs: Arc<Named>, report: Arc<Report> },
-    Failed { cause: String, worth_retrying: bool },
+    Finished {
+        outputs: Arc<Named>,
+        report: Arc<Report>,
+    },
+    Failed {
+        cause: String,
+        worth_retrying: bool,
+    },
+    /// Other processes left the job too little of the worker's GPU.
+    CrowdedOut {
+        cause: String,
+    },
 }
 
 #[derive(Clone, Debug)]
@@ -57,6 +67,8 @@ pub enum Event {
         worker: String,
         attempt: Option<AttemptId>,
         progress: f64,
+        /// What it offers now.
+        memory_bytes: Option<u64>,
     },
     Checkpointed {
         worker: String,
@@ -87,7 +99,7 @@ pub enum Ending {
     Failed,
     /// The worker died or fell silent.
     Lost,
-    /// The worker was told to stop, and handed the job back.
+    /// The worker handed the job back, as it was told to stop or was crowded out.
     Interrupted,
     Cancelled,
 }

@@ -128,7 +128,10 @@ impl Scheduler {
             Event::Cancelled { run, job } => self.cancel(run, job.as_deref()),
             Event::Vanished(keys) => keys.iter().for_each(|key| drop(self.results.remove(key))),
             Event::Joined { worker, arrival } => self.join(worker, arrival),
-            Event::Heard { worker, attempt, progress } => self.renew_lease(&worker, attempt, progress),
+            Event::Heard { worker, attempt, progress, memory_bytes } => {
+                self.renew_lease(&worker, attempt, progress);
+                memory_bytes.into_iter().for_each(|bytes| self.revise_offer(&worker, bytes));
+            }
             Event::Checkpointed { worker, attempt, checkpoint } => self.keep_checkpoint(&worker, attempt, checkpoint),
             Event::Ended { worker, attempt, outcome, measures } => self.end(&worker, attempt, outcome, measures),
             Event::Left { worker } => self.leave(&worker),

@@ -172,7 +172,8 @@ impl World {
             assert!(
                 run.ready.values().flatten().map(|(_, node)| *node).sorted().eq(run.states.iter().positions(is_ready))
             );
-            let is_wasted = |needs: &Needs| workers.values().any(|worker| worker.is_free() && worker.fits(needs));
+            let is_wasted =
+                |needs: &Needs| workers.values().any(|worker| worker.is_free() && worker.fits(needs, Precision::F32));
             assert!(!run.ready.keys().any(is_wasted), "no worker idles beside a job that it could run");
             for (index, (node, state)) in run.plan.nodes.iter().zip(&run.states).enumerate() {
                 if let NodeState::Done { outputs, .. } = state {
@@ -284,8 +285,21 @@ impl World {
             }
             (roll @ 45..53, ..) => self.end(worker, Some(roll > 45)),
             (53..75, ..) => self.end(worker, None),
-            _ => self.feed(Event::Heard { worker: name(worker), attempt, progress: 0.5 }),
+            (75..78, ..) => self.crowd_out(worker),
+            (roll, ..) => {
+                // Other processes come and go on its GPU.
+                let memory_bytes = (roll < 88).then(|| self.random.random_range(0..3));
+                self.feed(Event::Heard { worker: name(worker), attempt, progress: 0.5, memory_bytes });
+            }
         }
+    }
+
+    fn crowd_out(&mut self, worker: usize) {
+        let Some(attempt) = self.processes[worker].holding.as_ref().map(|held| held.attempt) else { return };
+        let failures = |world: &World| world.scheduler.histories.values().map(|history| history.failures).sum::<u32>();
+        let (before, outcome) = (failures(self), Outcome::CrowdedOut { cause: "out of memory".into() });
+        self.feed(Event::Ended { worker: name(worker), attempt, outcome, measures: None });
+        assert_eq!(failures(self), before, "a crowded GPU costs no job an attempt");
     }
 
     /// With every sweep retried and every worker well, all of the work gets done.

@@ -83,7 +83,7 @@ impl Scheduler {
             let detail = match because {
                 Because::Said(cause) => cause.into(),
                 Because::On(worker) => format!("on {worker}"),
-                Because::NoFreeWorker => self.why_no_worker(&nodes[node].needs),
+                Because::NoFreeWorker => self.why_no_worker(run, &nodes[node].needs),
                 Because::Node(other) if state == State::Waiting => format!("waits for {}", nodes[other].job),
                 Because::Node(other) if run.states[other] == NodeState::Cancelled => {
                     format!("{} was cancelled", nodes[other].job)
@@ -147,16 +147,17 @@ impl Scheduler {
         standings
     }
 
-    fn why_no_worker(&self, needs: &Needs) -> String {
+    fn why_no_worker(&self, run: &Run, needs: &Needs) -> String {
         let reachable = self.workers.values().filter(|worker| worker.link == Link::Up).collect_vec();
-        if reachable.is_empty() {
+        let Some(precision) = run.precision(self.precision).filter(|_| !reachable.is_empty()) else {
             return "no worker is connected".into();
-        }
-        if reachable.iter().any(|worker| worker.fits(needs)) {
+        };
+        if reachable.iter().any(|worker| worker.fits(needs, precision)) {
             return "waits for a free worker".into();
         }
         let offers =
             reachable.iter().map(|it| format!("{} with {:.1} GB", it.offer.device, it.offer.memory_bytes as f64 / 1e9));
+        let needs = needs.describe(reachable.iter().any(|worker| worker.offer.is_gpu), precision);
         format!("needs {needs}; the workers offer {}", offers.unique().join(", "))
     }
 

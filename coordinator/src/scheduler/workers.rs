@@ -1,7 +1,9 @@
 //! Workers, their leases, and how an attempt ends.
 
 use super::{Arrival, AttemptId, Change, Effect, Ending, Order, Outcome, Scheduler, WorkState};
-use prefixlab_experiment::{digest::Digest, plan::Needs};
+use prefixlab_devices::Precision;
+use prefixlab_experiment::digest::Digest;
+use prefixlab_experiment::plan::{Means, Needs};
 use prefixlab_proto::{Measures, Offer};
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
@@ -50,8 +52,9 @@ impl Worker {
         self.link == Link::Up && self.held.is_none()
     }
 
-    pub fn fits(&self, needs: &Needs) -> bool {
-        needs.are_met_by(&self.offer.device, self.offer.memory_bytes, self.offer.allows_commands)
+    pub fn fits(&self, needs: &Needs, precision: Precision) -> bool {
+        let Offer { ref device, is_gpu, memory_bytes, allows_commands, .. } = *self.offer;
+        needs.are_met_by(Means { device, is_gpu, memory_bytes, allows_commands }, precision)
     }
 }
 
@@ -95,6 +98,12 @@ impl Scheduler {
         }
     }
 
+    pub(super) fn revise_offer(&mut self, name: &str, memory_bytes: u64) {
+        if let Some(worker) = self.workers.get_mut(name).filter(|worker| worker.offer.memory_bytes != memory_bytes) {
+            Arc::make_mut(&mut worker.offer).memory_bytes = memory_bytes;
+        }
+    }
+
     pub(super) fn keep_checkpoint(&mut self, name: &str, attempt: AttemptId, checkpoint: Digest) {
         let Some(key) = self.current_key(name, attempt) else { return };
         let history = self.histories.entry(key).or_default();
@@ -124,6 +133,10 @@ impl Scheduler {
             Outcome::Failed { cause, worth_retrying } => {
                 self.store(Change::Ended { attempt, ending: Ending::Failed, cause: Some(cause.clone()), measures });
                 self.count_failure(key, cause, worth_retrying);
+            }
+            Outcome::CrowdedOut { cause } => {
+                self.store(Change::Ended { attempt, ending: Ending::Interrupted, cause: Some(cause), measures });
+                self.set_state(key, WorkState::Ready { since: self.now });
             }
         }
     }

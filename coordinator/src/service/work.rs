@@ -5,7 +5,7 @@ use crate::dispatcher::{Command, Line};
 use crate::scheduler::{Arrival, Event, Outcome};
 use anyhow::{Context, ensure};
 use prefixlab_experiment::report::Report;
-use prefixlab_proto::{Ended, FromWorker, Hello, ToWorker, from_worker::Message, named_from_wire};
+use prefixlab_proto::{Ended, FromWorker, Heartbeat, Hello, ToWorker, from_worker::Message, named_from_wire};
 use std::sync::Arc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Status, Streaming, codegen::BoxStream};
@@ -41,8 +41,8 @@ impl Service {
         while let Some(FromWorker { message }) = messages.message().await? {
             let worker = name.to_string();
             match message {
-                Some(Message::Heartbeat(beat)) => {
-                    self.pass_on(name, line, Event::Heard { worker, attempt: beat.attempt, progress: beat.progress });
+                Some(Message::Heartbeat(Heartbeat { attempt, progress, memory_bytes })) => {
+                    self.pass_on(name, line, Event::Heard { worker, attempt, progress, memory_bytes });
                 }
                 Some(Message::Log(log)) => self.handle.tell(Command::Log(log)),
                 Some(Message::Checkpoint(saved)) => {
@@ -67,8 +67,10 @@ impl Service {
     }
 
     fn outcome(&self, ended: &Ended, report: &[u8]) -> anyhow::Result<Outcome> {
-        if let Some(cause) = &ended.failure {
-            return Ok(Outcome::Failed { cause: cause.clone(), worth_retrying: ended.worth_retrying });
+        match ended.failure.clone() {
+            Some(cause) if ended.was_crowded_out => return Ok(Outcome::CrowdedOut { cause }),
+            Some(cause) => return Ok(Outcome::Failed { cause, worth_retrying: ended.worth_retrying }),
+            None => {}
         }
         let outputs = named_from_wire(&ended.outputs)?;
         for (name, &output) in &outputs {

@@ -6,6 +6,7 @@ use crate::scheduler::{AttemptId, Change, Start};
 use itertools::Itertools;
 use prefixlab_experiment::{digest::Digest, plan::Plan, report::Report};
 use prefixlab_proto::LogLine;
+use prefixlab_proto::Measures;
 use serde_json::{Value, json};
 
 /// Defines the statements, in the order in which they run. In each, `value ->> n` is a row's `n`th field.
@@ -54,9 +55,11 @@ statements! {
         FROM json_each(?1)",
     Checkpoint => "UPDATE work SET checkpoint = e.value ->> 1 FROM json_each(?1) e WHERE work.key = e.value ->> 0",
     MarkCheckpointed => "UPDATE attempts SET checkpointed = 1 WHERE id IN (SELECT value ->> 0 FROM json_each(?1))",
+    // Times are compared within a kind of device, and a slower back end makes it another kind.
     End => "UPDATE attempts SET state = e.value ->> 1, cause = e.value ->> 2, load_seconds = e.value ->> 3,
             compute_seconds = e.value ->> 4, tokens = e.value ->> 5, peak_memory_bytes = e.value ->> 6,
-            model_seconds = e.value ->> 7
+            model_seconds = e.value ->> 7, backend = e.value ->> 8,
+            device = device || iif(e.value ->> 8 NOT IN ('cpu', 'cuda'), ' (' || (e.value ->> 8) || ')', '')
         FROM json_each(?1) e WHERE attempts.id = e.value ->> 0",
     GiveUp => "UPDATE work SET failure = e.value ->> 1 FROM json_each(?1) e WHERE work.key = e.value ->> 0",
     Finish => "UPDATE work SET finished_by = e.value ->> 1, outputs = e.value -> 2, choice = e.value ->> 3,
@@ -145,12 +148,21 @@ impl Batch {
                 self.push(Statement::MarkCheckpointed, json!([attempt]));
             }
             Change::Ended { attempt, ending, cause, measures } => {
-                let measures = measures.map(|it| {
-                    json!([it.load_seconds, it.compute_seconds, it.tokens, it.peak_memory_bytes, it.model_seconds])
+                let measured = measures.iter().flat_map(|it| {
+                    let Measures {
+                        load_seconds: load, compute_seconds: compute, tokens, model_seconds, backend, ..
+                    } = it;
+                    [
+                        json!(load),
+                        json!(compute),
+                        json!(tokens),
+                        json!(it.peak_memory_bytes),
+                        json!(model_seconds),
+                        json!(backend),
+                    ]
                 });
-                let [load, compute, tokens, memory, model] =
-                    [0, 1, 2, 3, 4].map(|index| measures.as_ref().map(|all| &all[index]));
-                self.push(Statement::End, json!([attempt, ending.name(), cause, load, compute, tokens, memory, model]));
+                let ended = [json!(attempt), json!(ending.name()), json!(cause)];
+                self.push(Statement::End, ended.into_iter().chain(measured).collect());
                 if *ending != crate::scheduler::Ending::Finished {
                     let text =
                         cause.as_ref().map_or(ending.name().into(), |cause| format!("{}: {cause}", ending.name()));

@@ -23,7 +23,10 @@ impl Trainer<'_> {
             ensure!(saved.size() == tensor.size(), "the checkpoint's {name} has another shape");
             tensor.detach().copy_(&saved);
         }
-        self.learners.iter_mut().zip(histories).for_each(|(learner, history)| learner.history = history);
+        for (learner, history) in self.learners.iter_mut().zip(histories) {
+            learner.history = history;
+            learner.own(&self.sums.contexts).copy_(&learner.trainable.prefix());
+        }
         Ok(())
     }
 

@@ -12,9 +12,10 @@ use crate::Progress;
 use crate::adam::Step;
 use crate::classifier::{Classifier, Labelled};
 use crate::prefix::Prefix;
+use crate::stage::Graphs;
 use anyhow::{Result, ensure};
 use itertools::Itertools;
-use objective::{Draw, Objective};
+use objective::{Draw, Objective, Sums};
 use parameters::Trainable;
 use prefixlab_experiment::job::Member;
 use prefixlab_experiment::methods::{Keep, Loss, Training};
@@ -22,7 +23,7 @@ use prefixlab_experiment::random::stream;
 use prefixlab_experiment::report::{Look, TrainingRecord};
 use prefixlab_models::MARKER;
 use rand::{RngExt, seq::SliceRandom};
-use std::time::Instant;
+use std::{ops::Range, time::Instant};
 use tch::{Kind, Tensor};
 
 /// A prefix to train, with the rows as it reads them. Without dev rows its steps are only timed.
@@ -36,6 +37,8 @@ pub struct Trainee<'a> {
 struct Learner<'a> {
     trainee: Trainee<'a>,
     trainable: Trainable,
+    /// Its prefix's rows among the contexts.
+    context: Range<usize>,
     /// The epoch whose order of rows this is.
     order: Option<(usize, Vec<usize>)>,
     /// The sum of the losses since the last look. It stays on the device, which no step then waits for.
@@ -57,6 +60,9 @@ struct History {
 pub struct Trainer<'a> {
     classifier: &'a Classifier<'a>,
     learners: Vec<Learner<'a>>,
+    sums: Sums,
+    /// Of the optimisers' steps.
+    updates: Graphs,
 }
 
 impl<'a> Trainer<'a> {
@@ -64,6 +70,7 @@ impl<'a> Trainer<'a> {
     pub fn new(classifier: &'a Classifier, trainees: Vec<Trainee<'a>>) -> Trainer<'a> {
         let model = classifier.model;
         model.prepare(model.whole(), true);
+        let mut context = 0..0;
         let learners = trainees.into_iter().map(|trainee| {
             let Member { seed, training } = trainee.member;
             if training.loss == Loss::Vocabulary {
@@ -76,9 +83,13 @@ impl<'a> Trainer<'a> {
             let recent_loss = Tensor::zeros([], (Kind::Float, model.runtime.device));
             let kept = trainable.prefix();
             let snapshots = training.snapshots.iter().map(|_| trainable.prefix()).collect();
-            Learner { trainee, trainable, order: None, recent_loss, kept, snapshots, history: History::default() }
+            context = context.end..context.end + training.length;
+            let (context, history) = (context.clone(), History::default());
+            Learner { trainee, trainable, context, order: None, recent_loss, kept, snapshots, history }
         });
-        Trainer { classifier, learners: learners.collect() }
+        let learners = learners.collect_vec();
+        let sums = Sums::new(model, &learners.iter().map(|learner| learner.trainable.prefix()).collect_vec());
+        Trainer { classifier, learners, sums, updates: Graphs::new(model.runtime) }
     }
 
     pub fn is_finished(&self) -> bool {
@@ -90,15 +101,15 @@ impl<'a> Trainer<'a> {
     pub fn advance(&mut self, pause: &dyn Fn() -> bool, progress: Progress) -> Result<Vec<(usize, Look)>> {
         let classifier = self.classifier;
         let total = self.learners.iter().map(Learner::total_steps).max().unwrap_or(0);
-        let (indices, mut active): (Vec<_>, Vec<_>) =
-            self.learners.iter_mut().enumerate().filter(|(_, it)| it.has_steps_left()).unzip();
+        let active = self.learners.iter().positions(Learner::has_steps_left).collect_vec();
         let report = |steps: usize| progress(steps as f64 / total as f64);
 
         classifier.model.runtime.synchronize();
         let started = Instant::now();
-        while let Some(done) = active.first().map(|learner| learner.history.steps) {
-            step(classifier, &mut active, &|| report(done))?;
-            if active.iter().any(|learner| learner.is_due_a_look()) || pause() {
+        while let Some(done) = active.first().map(|&first| self.learners[first].history.steps) {
+            self.add_gradients(&active, &|| report(done))?;
+            self.update(&active);
+            if active.iter().any(|&index| self.learners[index].is_due_a_look()) || pause() {
                 break;
             }
         }
@@ -106,7 +117,8 @@ impl<'a> Trainer<'a> {
         let seconds = started.elapsed().as_secs_f64();
 
         let mut looks = Vec::new();
-        for (index, learner) in indices.into_iter().zip(active) {
+        for index in active {
+            let learner = &mut self.learners[index];
             learner.history.seconds += seconds;
             if learner.is_due_a_look() && !learner.trainee.dev.is_empty() {
                 let done = learner.history.steps;
@@ -114,6 +126,49 @@ impl<'a> Trainer<'a> {
             }
         }
         Ok(looks)
+    }
+
+    /// Starts the count of steps and seconds over, so that the same batches come again. The prefixes stay as they are.
+    pub fn rewind(&mut self) {
+        self.learners.iter_mut().for_each(|learner| learner.history = History::default());
+    }
+
+    /// The first half of a step, with the batches of all the `active` learners in the same packs.
+    fn add_gradients(&mut self, active: &[usize], go_on: &dyn Fn() -> Result<()>) -> Result<()> {
+        let mut draws = Vec::new();
+        for &prefix in active {
+            let learner = &mut self.learners[prefix];
+            let batch = learner.next_batch();
+            let mut random = stream(learner.trainee.member.seed, "step", &[learner.history.steps as u64]);
+            let (weight, context) = ((batch.len() as f32).recip(), &learner.context);
+            let draw = |row| Draw { row, prefix, context: context.clone(), weight, seed: random.random() };
+            draws.extend(batch.into_iter().map(draw));
+        }
+        let training = self.learners[0].training();
+        Objective { classifier: self.classifier, training, draws: &draws }.add_to(&mut self.sums, go_on)
+    }
+
+    /// The second half: each learner's optimiser takes its part of the gradient.
+    fn update(&mut self, active: &[usize]) {
+        let (sums, mut stage) = (&mut self.sums, self.updates.stage(true));
+        let settings = active.iter().map(|&index| self.learners[stage.constant(index)].next_step()).collect_vec();
+        let steps = Step::stage(&settings, &mut stage);
+        stage.run(|| {
+            for (&index, step) in active.iter().zip(&steps) {
+                let learner = &mut self.learners[index];
+                learner.trainable.step(&learner.own(&sums.gradient), learner.training().clip, step);
+                learner.own(&sums.contexts).copy_(&learner.trainable.prefix());
+                learner.recent_loss += sums.losses.get(index as i64);
+            }
+            let _ = (sums.gradient.zero_(), sums.losses.zero_());
+        });
+        for &index in active {
+            let learner = &mut self.learners[index];
+            learner.history.steps += 1;
+            if let Ok(place) = learner.training().snapshots.binary_search(&learner.history.steps) {
+                learner.snapshots[place] = learner.trainable.prefix();
+            }
+        }
     }
 
     /// The steps taken by the trainee that has taken most, and their seconds.
@@ -156,43 +211,6 @@ fn prompt(row: &Labelled, classifier: &Classifier) -> Vec<u32> {
     template.map(|(&id, _)| id).chain(classifier.labels.concat()).collect()
 }
 
-/// One step of every learner, with all their batches in the same packs.
-fn step(classifier: &Classifier, learners: &mut [&mut Learner], go_on: &dyn Fn() -> Result<()>) -> Result<()> {
-    let prefixes = learners.iter().map(|learner| learner.trainable.prefix()).collect_vec();
-    let (mut draws, mut contexts) = (Vec::new(), Vec::new());
-    for (prefix, learner) in learners.iter_mut().enumerate() {
-        let start = contexts.last().map_or(0, |before: &std::ops::Range<usize>| before.end);
-        let context = start..start + learner.training().length;
-        let batch = learner.next_batch();
-        let mut random = stream(learner.trainee.member.seed, "step", &[learner.history.steps as u64]);
-        let weight = (batch.len() as f32).recip();
-        draws.extend(batch.into_iter().map(|row| Draw {
-            row,
-            prefix,
-            context: context.clone(),
-            weight,
-            seed: random.random(),
-        }));
-        contexts.push(context);
-    }
-    let objective = Objective { classifier, training: learners[0].training(), draws: &draws };
-    let (losses, gradient) = objective.losses_and_gradient(&Tensor::cat(&prefixes, 0), go_on)?;
-
-    for (index, (learner, context)) in learners.iter_mut().zip(contexts).enumerate() {
-        let training = learner.training();
-        let lr = training.lr * schedule(learner.history.steps, learner.total_steps(), training.warmup);
-        learner.history.steps += 1;
-        let step = Step { number: learner.history.steps, lr, epsilon: training.epsilon };
-        let own = gradient.narrow(0, context.start as i64, context.len() as i64);
-        learner.trainable.step(&own, training.clip, step);
-        learner.recent_loss += losses.get(index as i64);
-        if let Ok(place) = training.snapshots.binary_search(&learner.history.steps) {
-            learner.snapshots[place] = learner.trainable.prefix();
-        }
-    }
-    Ok(())
-}
-
 /// The factor on the step size after `done` steps: a linear rise, then a linear fall towards zero.
 fn schedule(done: usize, total: usize, warmup: f64) -> f64 {
     let rising = (warmup * total as f64).ceil() as usize;
@@ -214,6 +232,17 @@ impl<'a> Learner<'a> {
 
     fn is_due_a_look(&self) -> bool {
         self.history.steps.is_multiple_of(self.training().eval_every) || !self.has_steps_left()
+    }
+
+    /// Its rows of something that has the shape of the contexts.
+    fn own(&self, all: &Tensor) -> Tensor {
+        all.narrow(0, self.context.start as i64, self.context.len() as i64)
+    }
+
+    /// The number, size and ε of the optimiser's next step.
+    fn next_step(&self) -> (usize, f64, f64) {
+        let (training, done) = (self.training(), self.history.steps);
+        (done + 1, training.lr * schedule(done, self.total_steps(), training.warmup), training.epsilon)
     }
 
     fn next_batch(&mut self) -> Vec<&'a Labelled> {

@@ -1,26 +1,23 @@
 //! What the optimiser changes, and how the prefix follows from it.
 
 use crate::adam::{Step, Trained};
-use crate::kernels::{Kernels, linear::product};
+use crate::backend::Backend;
 use crate::model::Model;
 use crate::prefix::keys_values_of;
 use crate::tensors::{gradients, upload};
 use itertools::Itertools;
-use prefixlab_experiment::methods::{Parameters, PrefixStart, Training};
+use prefixlab_experiment::methods::{NETWORK_WIDTH, Parameters, PrefixStart, Training};
 use prefixlab_experiment::random::stream;
 use rand::RngExt;
 use rand_distr::StandardNormal;
 use tch::{Kind, Tensor};
 
 const DIRECT_SPREAD: f32 = 0.1;
-const HIDDEN: usize = 512;
-/// So many rows of the last layer's gradient stay in a CPU's cache.
-const CACHED_ROWS: i64 = 512;
 
 pub struct Trainable {
     pub tensors: Vec<Trained>,
     layers: i64,
-    kernels: Kernels,
+    backend: &'static dyn Backend,
 }
 
 impl Trainable {
@@ -36,7 +33,7 @@ impl Trainable {
             }
         };
         let tensors = values.into_iter().map(Trained::new).collect();
-        Trainable { tensors, layers: model.config.layers as i64, kernels: model.runtime.kernels }
+        Trainable { tensors, layers: model.config.layers as i64, backend: model.runtime.backend }
     }
 
     /// Drawn on the host, so that a seed gives the same start on every device. The network starts as PyTorch's would.
@@ -51,10 +48,10 @@ impl Trainable {
             Parameters::Direct => vec![([length, outputs], Draw::Normal(DIRECT_SPREAD))],
             Parameters::Network => vec![
                 ([length, width], Draw::Normal(1.0)),
-                ([HIDDEN, width], Draw::Layer(width)),
-                ([1, HIDDEN], Draw::Layer(width)),
-                ([outputs, HIDDEN], Draw::Layer(HIDDEN)),
-                ([1, outputs], Draw::Layer(HIDDEN)),
+                ([NETWORK_WIDTH, width], Draw::Layer(width)),
+                ([1, NETWORK_WIDTH], Draw::Layer(width)),
+                ([outputs, NETWORK_WIDTH], Draw::Layer(NETWORK_WIDTH)),
+                ([1, outputs], Draw::Layer(NETWORK_WIDTH)),
             ],
         };
         let mut random = stream(seed, "initial prefix", &[]);
@@ -75,14 +72,14 @@ impl Trainable {
     /// `[length, layers, 2 * key width]`
     pub fn prefix(&self) -> Tensor {
         let flat = match &self.tensors[..] {
-            [.., w2, b2] => product(&self.hidden(), &w2.value, self.kernels) + b2.value.detach(),
+            [.., w2, b2] => self.backend.product(&self.hidden(), &w2.value) + b2.value.detach(),
             direct => direct[0].value.detach().copy(),
         };
         flat.unflatten(1, [self.layers, -1])
     }
 
     /// One step, from the gradient at the prefix. `clip` is the largest gradient norm, or 0.
-    pub fn step(&self, at_prefix: &Tensor, clip: f64, step: Step) {
+    pub fn step(&self, at_prefix: &Tensor, clip: f64, step: &Step) {
         let g = at_prefix.flatten(1, -1);
         let clipping = |squared_norm: &dyn Fn() -> Tensor| {
             (clip > 0.0).then(|| (clip / (squared_norm().sqrt() + 1e-6f64)).clamp_max(1.0))
@@ -96,7 +93,7 @@ impl Trainable {
         };
 
         let hidden = self.hidden();
-        let through_w2 = (&hidden * product(&g, &w2.value.tr(), self.kernels)).sum(Kind::Float);
+        let through_w2 = (&hidden * self.backend.product(&g, &w2.value.tr())).sum(Kind::Float);
         let mut small = gradients(&through_w2, &[embeddings, w1, b1].map(|tensor| &tensor.value));
         small.push(g.sum_dim_intlist(0, true, Kind::Float));
         // The gradient of w2, which is nearly all the parameters, is gᵀ·hidden. On the CPU it is never formed whole:
@@ -107,10 +104,10 @@ impl Trainable {
         for (tensor, gradient) in [embeddings, w1, b1, b2].into_iter().zip(&small) {
             tensor.step(&scaled(gradient, &factor), step);
         }
-        let rows = if self.kernels == Kernels::Cpu { CACHED_ROWS } else { g.size()[1] };
+        let rows = self.backend.gradient_rows().min(g.size()[1]);
         let hidden = scaled(&hidden, &factor).tr().contiguous();
         for (block, first) in g.tr().contiguous().split(rows, 0).iter().zip((0..).step_by(rows as usize)) {
-            w2.step_rows(first, &product(block, &hidden, self.kernels), step);
+            w2.step_rows(first, &self.backend.product(block, &hidden), step);
         }
     }
 
@@ -124,11 +121,13 @@ impl Trainable {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::backend::{Cpu, Reference};
+    use crate::stage::Stage;
     use tch::nn::{self, OptimizerConfig};
 
     #[test]
     fn the_network_steps_as_it_does_under_autograd_and_libtorchs_adam() {
-        for (kernels, clip) in [(Kernels::Cpu, 0.0), (Kernels::Cpu, 0.5), (Kernels::Plain, 0.5)] {
+        for (backend, clip) in [(&Cpu as &dyn Backend, 0.0), (&Cpu, 0.5), (&Reference, 0.5)] {
             tch::manual_seed(1);
             let draw = |shape: [i64; 2]| Tensor::randn(shape, tch::kind::FLOAT_CPU) * 0.3;
             let store = nn::VarStore::new(tch::Device::Cpu);
@@ -137,7 +136,7 @@ mod tests {
             let ours = Trainable {
                 tensors: plain.iter().map(|it| Trained::new(it.detach().copy())).collect(),
                 layers: 2,
-                kernels,
+                backend,
             };
             let mut adam = nn::Adam { eps: 1e-3, ..Default::default() }.build(&store, 0.01).unwrap();
             let [embeddings, w1, b1, w2, b2] = &plain;
@@ -151,9 +150,14 @@ mod tests {
                 } else {
                     adam.backward_step(&loss)
                 }
-                ours.step(&at_prefix.view([3, 2, -1]), clip, Step { number, lr: 0.01, epsilon: 1e-3 });
+                let step = Step::stage(&[(number, 0.01, 1e-3)], &mut Stage::once(tch::Device::Cpu));
+                ours.step(&at_prefix.view([3, 2, -1]), clip, &step[0]);
             }
-            assert!(ours.prefix().flatten(1, -1).allclose(&prefix(), 0.0, 1e-5, false), "{kernels:?}, clip {clip}");
+            assert!(
+                ours.prefix().flatten(1, -1).allclose(&prefix(), 0.0, 1e-5, false),
+                "{}, clip {clip}",
+                backend.name()
+            );
         }
     }
 }

@@ -1,22 +1,23 @@
 use super::*;
 use prefixlab_engine::classifier::Classifier;
+use prefixlab_engine::layout::{Asking, Layout, Purpose, Sequence, Sharing};
 use prefixlab_engine::model::Pass;
-use prefixlab_engine::pack::{Asking, Pack, Sequence, Sharing, in_given_order};
+use prefixlab_engine::pack::{Pack, in_given_order};
 
 /// The residual stream at each sequence's last position, `[sequences, depth, width]`.
 fn states(model: &Model, contexts: &Tensor, sequences: &[Sequence], sharing: Sharing, pass: Pass) -> Tensor {
-    let packs: Vec<_> = Pack::all(sequences, sharing, model.runtime).collect();
-    let parts: Vec<_> =
-        packs.iter().map(|pack| Tensor::stack(&model.forward(pack, contexts, pass).states, 1)).collect();
-    in_given_order(&parts, packs.iter().flat_map(|pack| pack.spans.iter().map(|span| span.sequence)))
+    let packs: Vec<_> = Pack::all(model, sequences, sharing, Purpose::Scoring).collect();
+    let of_pack = |pack| model.forward(pack, contexts, Pass { kept_states: pass.depth, ..pass }).states;
+    let parts: Vec<_> = packs.iter().map(|pack| pack.used(&Tensor::stack(&of_pack(pack), 1))).collect();
+    in_given_order(&parts, packs.iter().flat_map(|pack| pack.layout.sequences()))
 }
 
 #[test]
 fn a_row_alone_scores_as_it_does_in_a_mixed_pack() {
-    for (kernels, (precision, tolerance)) in
-        itertools::iproduct!(BOTH_KERNELS, [(Precision::F32, 1e-5), (Precision::Bf16, 2e-2)])
+    for (backend, (precision, tolerance)) in
+        itertools::iproduct!(ON_THE_CPU, [(Precision::F32, 1e-5), (Precision::Bf16, 2e-2)])
     {
-        let world = World::tiny(kernels, precision);
+        let world = World::tiny(backend, precision);
         let (model, prefix, rows) = (&world.model, world.random_prefix(4, 1), world.rows(30, 1));
         let classifier = Classifier::new(model, &world.encoder().labels);
         let sequences = prefix.sequences(ids(&rows));
@@ -33,7 +34,7 @@ fn a_row_alone_scores_as_it_does_in_a_mixed_pack() {
 
 #[test]
 fn keys_and_values_of_real_tokens_act_as_a_prefix() {
-    for world in BOTH_KERNELS.into_iter().flat_map(|kernels| World::of_each_family(kernels, Precision::F32)) {
+    for world in ON_THE_CPU.into_iter().flat_map(|backend| World::of_each_family(backend, Precision::F32)) {
         let (model, rows) = (&world.model, world.rows(7, 2));
         let classifier = Classifier::new(model, &world.encoder().labels);
         let start = world.tokenizer.encode(" the movie was really quite").unwrap();
@@ -57,8 +58,8 @@ fn keys_and_values_of_real_tokens_act_as_a_prefix() {
 
 #[test]
 fn shared_starts_are_computed_once_and_change_nothing() {
-    for kernels in BOTH_KERNELS {
-        let world = World::tiny(kernels, Precision::F32);
+    for backend in ON_THE_CPU {
+        let world = World::tiny(backend, Precision::F32);
         let (model, prefix) = (&world.model, world.random_prefix(4, 1));
         let long = world.tokenizer.encode(&" the movie was quite superb".repeat(8)).unwrap();
         let mut inputs: Vec<Vec<u32>> =
@@ -77,10 +78,10 @@ fn shared_starts_are_computed_once_and_change_nothing() {
 }
 
 #[test]
-fn the_cpus_kernels_and_plain_tensor_operations_agree_on_every_family() {
+fn the_cpus_back_end_and_the_reference_agree_on_every_family() {
     for (precision, tolerance) in [(Precision::F32, 1e-5), (Precision::Bf16, 3e-2)] {
-        let [ours, plain] = BOTH_KERNELS.map(|kernels| {
-            World::of_each_family(kernels, precision).map(|world| {
+        let [ours, plain] = ON_THE_CPU.map(|backend| {
+            World::of_each_family(backend, precision).map(|world| {
                 let (prefix, rows) = (world.random_prefix(4, 1), world.rows(30, 1));
                 states(
                     &world.model,
@@ -97,7 +98,7 @@ fn the_cpus_kernels_and_plain_tensor_operations_agree_on_every_family() {
 
 #[test]
 fn a_pass_that_stops_early_gives_the_same_first_blocks() {
-    let world = World::tiny(Kernels::Cpu, Precision::F32);
+    let world = World::tiny(&Cpu, Precision::F32);
     let (model, prefix, rows) = (&world.model, world.random_prefix(4, 1), world.rows(9, 3));
     let run = |depth| {
         states(
@@ -116,7 +117,7 @@ fn a_pass_that_stops_early_gives_the_same_first_blocks() {
 #[test]
 fn exact_blocks_of_a_bf16_model_match_the_f32_model() {
     let first_blocks = |precision, exact_blocks| {
-        let world = World::tiny(Kernels::Cpu, precision);
+        let world = World::tiny(&Cpu, precision);
         let (model, prefix, rows) = (&world.model, world.random_prefix(4, 1), world.rows(9, 3));
         let pass = Pass { exact_blocks, ..model.whole() };
         states(model, &prefix.keys_values, &prefix.sequences(ids(&rows)), Sharing::Starts, pass).narrow(1, 0, 2)
@@ -127,13 +128,14 @@ fn exact_blocks_of_a_bf16_model_match_the_f32_model() {
 }
 
 #[test]
-fn one_long_text_does_not_make_plain_attention_pad_many_short_ones() {
-    let runtime = Runtime { kernels: Kernels::Plain, pack_tokens: 8192, ..Runtime::cpu() };
+fn one_long_text_does_not_make_padded_attention_pad_many_short_ones() {
+    let runtime = Runtime { backend: &Reference, pack_tokens: Some(8192), ..Runtime::cpu() };
+    let model = World::on(Tiny::default(), runtime, Precision::F32).model;
     let tokens = [1; 1000];
     let sequences: Vec<_> = (0..300)
         .map(|index| Sequence { tokens: &tokens[..if index == 150 { 1000 } else { 20 }], context: 0..10, reads: 1 })
         .collect();
-    let packs: Vec<_> = Pack::all(&sequences, Sharing::Nothing, runtime).collect();
+    let packs: Vec<_> = Layout::all(&model, &sequences, Sharing::Nothing, Purpose::Scoring).collect();
     assert_eq!(packs.iter().map(|pack| pack.used_rows(Asking::Reads)).sum::<usize>(), 300);
     let with_the_long_one = packs.iter().find(|pack| pack.spans.iter().any(|span| span.sequence == 150)).unwrap();
     assert!(with_the_long_one.spans.len() <= 2);

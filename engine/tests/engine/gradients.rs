@@ -2,11 +2,13 @@ use super::training::settings;
 use super::*;
 use prefixlab_engine::attention_maps;
 use prefixlab_engine::classifier::{Classifier, cross_entropy};
+use prefixlab_engine::layout::{Asking, Purpose, Sequence, Sharing};
 use prefixlab_engine::model::Pass;
-use prefixlab_engine::pack::{Asking, Pack, Sequence, Sharing};
+use prefixlab_engine::pack::Pack;
+use prefixlab_engine::stage::Stage;
 use prefixlab_engine::tensors::gradient;
-use prefixlab_engine::training::objective::{Draw, Objective};
-use prefixlab_engine::training::pgd::perturbation;
+use prefixlab_engine::training::objective::{Draw, Objective, Sums};
+use prefixlab_engine::training::pgd::Adversary;
 use prefixlab_engine::triggers;
 use prefixlab_experiment::methods::{Ball, Loss, Pgd, Training};
 
@@ -30,15 +32,14 @@ fn assert_is_gradient(gradient: &Tensor, at: &Tensor, loss: impl Fn(&Tensor) -> 
     }
 }
 
-fn loss_and_gradient(world: &World, training: &Training, rows: &[Labelled], contexts: &Tensor) -> (f64, Tensor) {
+pub fn loss_and_gradient(world: &World, training: &Training, rows: &[Labelled], contexts: &Tensor) -> (f64, Tensor) {
     let classifier = Classifier::new(&world.model, &world.encoder().labels);
     let weight = (rows.len() as f32).recip();
     let draw = |(row, seed)| Draw { row, prefix: 0, context: 0..contexts.size()[0] as usize, weight, seed };
     let draws: Vec<_> = rows.iter().zip((0..).step_by(100)).map(draw).collect();
-    let (losses, gradient) = Objective { classifier: &classifier, training, draws: &draws }
-        .losses_and_gradient(contexts, &|| Ok(()))
-        .unwrap();
-    (losses.double_value(&[0]), gradient)
+    let mut sums = Sums::new(&world.model, &[contexts.shallow_clone()]);
+    Objective { classifier: &classifier, training, draws: &draws }.add_to(&mut sums, &|| Ok(())).unwrap();
+    (sums.losses.double_value(&[0]), sums.gradient)
 }
 
 /// Short rows that share their starts, and one longer than a tile of queries.
@@ -50,7 +51,7 @@ fn mixed_rows(world: &World) -> Vec<Labelled> {
 
 #[test]
 fn the_prefix_gradient_matches_finite_differences() {
-    let worlds = BOTH_KERNELS.map(|kernels| World::of_each_family(kernels, Precision::F32));
+    let worlds = ON_THE_CPU.map(|backend| World::of_each_family(backend, Precision::F32));
     for (world, loss, dropout) in
         itertools::iproduct!(worlds.as_flattened(), [Loss::Labels, Loss::Vocabulary], [false, true])
     {
@@ -62,10 +63,10 @@ fn the_prefix_gradient_matches_finite_differences() {
 }
 
 #[test]
-fn both_kernels_and_both_precisions_agree() {
+fn both_back_ends_and_both_precisions_agree() {
     for (dropout, loss) in [(false, Loss::Labels), (true, Loss::Vocabulary)] {
-        let run = |kernels, precision| {
-            let world = World::tiny(kernels, precision);
+        let run = |backend: &'static dyn Backend, precision| {
+            let world = World::tiny(backend, precision);
             loss_and_gradient(
                 &world,
                 &Training { dropout, loss, ..settings() },
@@ -73,13 +74,11 @@ fn both_kernels_and_both_precisions_agree() {
                 &world.random_prefix(3, 1).keys_values,
             )
         };
-        let expected = run(Kernels::Plain, Precision::F32);
-        for (kernels, precision, tolerance) in [
-            (Kernels::Cpu, Precision::F32, 1e-5),
-            (Kernels::Cpu, Precision::Bf16, 5e-2),
-            (Kernels::Plain, Precision::Bf16, 5e-2),
-        ] {
-            let found = run(kernels, precision);
+        let expected = run(&Reference, Precision::F32);
+        for (backend, precision, tolerance) in
+            [(ON_THE_CPU[0], Precision::F32, 1e-5), (&Cpu, Precision::Bf16, 5e-2), (&Reference, Precision::Bf16, 5e-2)]
+        {
+            let found = run(backend, precision);
             assert!((found.0 / expected.0 - 1.0).abs() < tolerance);
             assert_close(&found.1, &expected.1, tolerance);
         }
@@ -88,7 +87,7 @@ fn both_kernels_and_both_precisions_agree() {
 
 #[test]
 fn dropout_changes_the_loss() {
-    let world = World::tiny(Kernels::Cpu, Precision::F32);
+    let world = World::tiny(&Cpu, Precision::F32);
     let loss = |dropout| {
         loss_and_gradient(
             &world,
@@ -103,23 +102,25 @@ fn dropout_changes_the_loss() {
 
 /// One pack of rows that share nothing, and its loss under offsets to the embeddings.
 fn with_offset_loss(world: &World, rows: &[Labelled], test: impl FnOnce(&Pack, &dyn Fn(&Tensor) -> Tensor, Tensor)) {
+    let runtime = Runtime { pack_tokens: Some(4096), ..world.model.runtime };
+    let world = World::on(Tiny::default(), runtime, world.model.precision);
     let (model, prefix) = (&world.model, world.random_prefix(3, 1));
     let classifier = Classifier::new(model, &world.encoder().labels);
-    let runtime = Runtime { pack_tokens: 4096, ..model.runtime };
-    let pack = Pack::all(&prefix.sequences(ids(rows)), Sharing::Nothing, runtime).next().unwrap();
+    let pack = Pack::all(model, &prefix.sequences(ids(rows)), Sharing::Nothing, Purpose::Gradient).next().unwrap();
+    assert_eq!(pack.layout.spans.len(), rows.len());
     let gold = classifier.classes(rows.iter().map(|row| row.label));
     let loss = |offsets: &Tensor| {
         let output = model.forward(&pack, &prefix.keys_values, Pass { offsets: Some(offsets), ..model.whole() });
-        cross_entropy(&classifier.logits_at(output.last()), &gold).mean(Kind::Float)
+        cross_entropy(&classifier.logits_at(&pack.used(&output.last)), &gold).mean(Kind::Float)
     };
-    let zeros = Tensor::zeros([pack.rows(Asking::All) as i64, model.config.width as i64], tch::kind::FLOAT_CPU);
+    let zeros = Tensor::zeros([pack.layout.rows(Asking::All) as i64, model.config.width as i64], tch::kind::FLOAT_CPU);
     test(&pack, &loss, zeros.set_requires_grad(true));
 }
 
 #[test]
 fn the_embedding_gradient_matches_finite_differences() {
-    for kernels in BOTH_KERNELS {
-        let world = World::tiny(kernels, Precision::F32);
+    for backend in ON_THE_CPU {
+        let world = World::tiny(backend, Precision::F32);
         with_offset_loss(&world, &mixed_rows(&world), |_, loss, zeros| {
             assert_is_gradient(&gradient(&loss(&zeros), &zeros), &zeros, |offsets| loss(offsets).double_value(&[]));
         });
@@ -128,7 +129,7 @@ fn the_embedding_gradient_matches_finite_differences() {
 
 #[test]
 fn a_shared_trigger_collects_the_gradient_of_every_row() {
-    let world = World::tiny(Kernels::Cpu, Precision::F32);
+    let world = World::tiny(&Cpu, Precision::F32);
     let triggered = |(text, label): (String, usize)| Labelled {
         input: world.encoder().encode(&text, &[], &[70, 80, 90]).unwrap(),
         label,
@@ -138,19 +139,25 @@ fn a_shared_trigger_collects_the_gradient_of_every_row() {
     let shared = triggers::embedding_gradient(&classifier, &world.random_prefix(3, 1), &rows, Loss::Labels);
     with_offset_loss(&world, &rows, |pack, loss, zeros| {
         let all = gradient(&loss(&zeros), &zeros);
-        assert_close(&shared, &pack.spans.iter().map(|span| all.narrow(0, span.own.start as i64, 3)).sum(), 1e-5);
+        assert_close(
+            &shared,
+            &pack.layout.spans.iter().map(|span| all.narrow(0, span.own.start as i64, 3)).sum(),
+            1e-5,
+        );
     });
 }
 
 #[test]
 fn pgd_stays_in_its_ball_and_on_the_text_and_raises_the_loss() {
-    let world = World::tiny(Kernels::Cpu, Precision::F32);
+    let world = World::tiny(&Cpu, Precision::F32);
     let rows = world.rows(6, 6);
     for ball in [Ball::Word, Ball::Sentence] {
         with_offset_loss(&world, &rows, |pack, loss, zeros| {
             let row = |sequence: usize| (sequence as u64, &rows[sequence].input.is_text[..]);
-            let eta = perturbation(Pgd { ball, ..PGD }, pack, world.model.config.width, row, |eta, _| loss(eta));
-            for (span, row) in pack.spans.iter().zip(&rows) {
+            let (width, stage) = (world.model.config.width, &mut Stage::once(tch::Device::Cpu));
+            let eta =
+                Adversary::stage(Pgd { ball, ..PGD }, &pack.layout, width, row, stage).perturbation(|eta, _| loss(eta));
+            for (span, row) in pack.layout.spans.iter().zip(&rows) {
                 let norms: Vec<f64> =
                     span.own.clone().map(|token| eta.get(token as i64).norm().double_value(&[])).collect();
                 assert_eq!(norms.iter().map(|&norm| norm > 0.0).collect::<Vec<_>>(), row.input.is_text);
@@ -168,7 +175,7 @@ fn pgd_stays_in_its_ball_and_on_the_text_and_raises_the_loss() {
 
 #[test]
 fn a_radius_of_zero_gives_the_standard_gradient_once() {
-    let world = World::tiny(Kernels::Cpu, Precision::F32);
+    let world = World::tiny(&Cpu, Precision::F32);
     let run = |adversary| {
         let training = Training { adversary, dropout: true, ..settings() };
         loss_and_gradient(&world, &training, &world.rows(8, 7), &world.random_prefix(3, 1).keys_values)
@@ -179,14 +186,14 @@ fn a_radius_of_zero_gives_the_standard_gradient_once() {
 
 #[test]
 fn importance_is_each_attention_weight_times_its_finite_difference() {
-    for kernels in BOTH_KERNELS {
-        let world = World::tiny(kernels, Precision::F32);
+    for backend in ON_THE_CPU {
+        let world = World::tiny(backend, Precision::F32);
         let (classifier, rows) = (Classifier::new(&world.model, &world.encoder().labels), world.rows(3, 1));
         let (prefix, tokens) = (world.random_prefix(3, 1), &rows[1].input.ids[..]);
         let maps = attention_maps::maps(&classifier, &prefix.keys_values, &ids(&rows)).unwrap().remove(1);
 
         let sequence = [Sequence { tokens, context: 0..3, reads: tokens.len() }];
-        let pack = Pack::all(&sequence, Sharing::Nothing, world.model.runtime).next().unwrap();
+        let pack = Pack::all(&world.model, &sequence, Sharing::Nothing, Purpose::Maps).next().unwrap();
         // Scaling one weight by 1 + ε moves the sum by ε times the weight times its gradient.
         let scaled = |head: i64, row: usize, column: usize, factor: f64| {
             let tap = |weights: Tensor| {
@@ -195,7 +202,7 @@ fn importance_is_each_attention_weight_times_its_finite_difference() {
             };
             let output =
                 world.model.forward(&pack, &prefix.keys_values, Pass { tap: Some(&tap), ..world.model.whole() });
-            attention_maps::certainty(&classifier, &pack, output.last()).double_value(&[])
+            attention_maps::certainty(&classifier, &pack, &pack.used(&output.last)).double_value(&[])
         };
         for (row, column) in [(0, 0), (2, 1), (3, 3), (tokens.len() - 1, 2)] {
             let of_head = |head| (scaled(head, row, column, 1.05) - scaled(head, row, column, 0.95)).abs() / 0.1;

@@ -1,14 +1,17 @@
-//! The engine on a tiny generated model, and against the paper's released prefix.
+//! The engine on tiny generated models, on a stand-in for a GPU, and against PyTorch and the paper's released prefix.
 
 mod forward;
+mod gpu;
 mod gradients;
 mod published;
+mod pytorch;
 mod robust;
 mod training;
 
 use prefixlab_devices::Precision;
+use prefixlab_engine::backend::{Backend, Cpu, Reference};
 use prefixlab_engine::classifier::Labelled;
-use prefixlab_engine::{Kernels, model::Model, prefix::Prefix, runtime::Runtime};
+use prefixlab_engine::{model::Model, prefix::Prefix, runtime::Runtime};
 use prefixlab_experiment::methods::{Answer, Task};
 use prefixlab_experiment::random::stream;
 use prefixlab_models::tiny::{self, Tiny};
@@ -17,7 +20,7 @@ use rand::RngExt;
 use std::path::Path;
 use tch::{Kind, Tensor};
 
-const BOTH_KERNELS: [Kernels; 2] = [Kernels::Cpu, Kernels::Plain];
+const ON_THE_CPU: [&dyn Backend; 2] = [&Cpu, &Reference];
 
 struct World {
     model: Model,
@@ -26,36 +29,38 @@ struct World {
 }
 
 impl World {
-    fn tiny(kernels: Kernels, precision: Precision) -> World {
-        World::of(Tiny::default(), kernels, precision)
+    fn tiny(backend: &'static dyn Backend, precision: Precision) -> World {
+        World::of(Tiny::default(), backend, precision)
     }
 
     /// GPT-2, and the two families that between them have every other part.
-    fn of_each_family(kernels: Kernels, precision: Precision) -> [World; 3] {
+    fn of_each_family(backend: &'static dyn Backend, precision: Precision) -> [World; 3] {
         ["gpt2", "qwen2", "qwen3"]
-            .map(|architecture| World::of(Tiny { architecture, ..Tiny::default() }, kernels, precision))
+            .map(|architecture| World::of(Tiny { architecture, ..Tiny::default() }, backend, precision))
     }
 
-    fn of(tiny: Tiny, kernels: Kernels, precision: Precision) -> World {
+    /// With small packs, so that every test crosses their borders.
+    fn of(tiny: Tiny, backend: &'static dyn Backend, precision: Precision) -> World {
+        World::on(tiny, Runtime { backend, pack_tokens: Some(96), ..Runtime::cpu() }, precision)
+    }
+
+    fn on(tiny: Tiny, runtime: Runtime, precision: Precision) -> World {
         let folder = tempfile::tempdir().unwrap();
         tiny.write(folder.path()).unwrap();
         let [config, tokenizer, weights] =
             ["config.json", "tokenizer.json", "model.safetensors"].map(|file| folder.path().join(file));
-        // Small packs, so that every test crosses their borders.
-        let runtime = Runtime { kernels, pack_tokens: 96, ..Runtime::cpu() };
         World::load([&config, &tokenizer, &weights], tiny::TEMPLATE, precision, runtime)
     }
 
     fn load([config, tokenizer, weights]: [&Path; 3], template: &str, precision: Precision, runtime: Runtime) -> World {
-        let config = Config::read(config).unwrap();
-        let (tokenizer, checkpoint) =
-            (Tokenizer::read(tokenizer, &config).unwrap(), Checkpoint::open(&[weights], &config).unwrap());
+        let model = load_model([config, weights], precision, runtime);
+        let tokenizer = Tokenizer::read(tokenizer, &model.config).unwrap();
         let task = Task {
             template: template.to_string().try_into().unwrap(),
             labels: tiny::LABELS.map(String::from).into(),
             max_tokens: None,
         };
-        World { model: Model::load(config, checkpoint, precision, runtime), tokenizer, task }
+        World { model, tokenizer, task }
     }
 
     fn encoder(&self) -> Encoder<'_> {
@@ -74,6 +79,14 @@ impl World {
     }
 }
 
+fn load_model([config, weights]: [&Path; 2], precision: Precision, runtime: Runtime) -> Model {
+    // Kernels must not be registered while another test computes, so every test waits for this.
+    gpu::load_stand_in();
+    let config = Config::read(config).unwrap();
+    let checkpoint = Checkpoint::open(&[weights], &config).unwrap();
+    Model::load(config, checkpoint, precision, runtime)
+}
+
 fn noise(count: usize, seed: u64) -> Vec<f32> {
     let mut random = stream(seed, "test", &[]);
     (0..count).map(|_| random.random_range(-1.0..1.0)).collect()
@@ -90,8 +103,9 @@ fn quiet(_: f64) -> anyhow::Result<()> {
 /// The largest difference, as a share of the largest expected value.
 fn relative_error(found: &Tensor, expected: &Tensor) -> f64 {
     assert_eq!(found.size(), expected.size());
+    let [found, expected] = [found, expected].map(|x| x.to_device(tch::Device::Cpu));
     let largest = |x: Tensor| x.abs().max().double_value(&[]);
-    largest(found.to_kind(Kind::Double) - expected) / largest(expected.to_kind(Kind::Double))
+    largest(found.to_kind(Kind::Double) - &expected) / largest(expected.to_kind(Kind::Double))
 }
 
 #[track_caller]

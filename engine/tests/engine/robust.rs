@@ -1,7 +1,9 @@
 use super::*;
 use prefixlab_engine::classifier::Classifier;
+use prefixlab_engine::layout::{Purpose, Sharing};
 use prefixlab_engine::manifold::{Collector, Manifold};
-use prefixlab_engine::pack::{Pack, Sharing};
+use prefixlab_engine::model::Pass;
+use prefixlab_engine::pack::Pack;
 use prefixlab_engine::robust::{Batch, RobustPrefix};
 use prefixlab_experiment::digest::Digest;
 use prefixlab_experiment::methods::{Centre, Collection, Tuning};
@@ -16,7 +18,7 @@ fn manifold(world: &World, prefix: &Prefix) -> (Manifold, usize) {
     collector.finish().unwrap()
 }
 
-fn with_defence<T>(world: &World, centre: Centre, lr: f64, run: impl FnOnce(&RobustPrefix) -> T) -> T {
+pub fn with_defence<T>(world: &World, centre: Centre, lr: f64, run: impl FnOnce(&RobustPrefix) -> T) -> T {
     let (classifier, prefix) = (Classifier::new(&world.model, &world.encoder().labels), world.random_prefix(4, 1));
     let tuning = Tuning { steps: Count(10), batch: Count(64), centre };
     run(&RobustPrefix::new(&classifier, &prefix, &manifold(world, &prefix).0, tuning, lr).unwrap())
@@ -24,14 +26,16 @@ fn with_defence<T>(world: &World, centre: Centre, lr: f64, run: impl FnOnce(&Rob
 
 #[test]
 fn collection_matches_a_singular_value_decomposition_of_the_correct_rows() {
-    let world = World::tiny(Kernels::Cpu, Precision::F32);
+    let world = World::tiny(&Cpu, Precision::F32);
     let (model, prefix) = (&world.model, world.random_prefix(4, 1));
     let classifier = Classifier::new(model, &world.encoder().labels);
     let correct = world.rows(200, 1).into_iter().filter_map(|row| {
-        let pack = Pack::all(&prefix.sequences([&row.input.ids[..]]), Sharing::Nothing, model.runtime).next().unwrap();
-        let output = model.forward(&pack, &prefix.keys_values, model.whole());
-        let predicted = classifier.logits_at(output.last()).argmax(1, false).int64_value(&[0]);
-        (predicted as usize == row.label).then(|| Tensor::cat(&output.states, 0))
+        let pack = Pack::all(model, &prefix.sequences([&row.input.ids[..]]), Sharing::Nothing, Purpose::Scoring)
+            .next()
+            .unwrap();
+        let output = model.forward(&pack, &prefix.keys_values, Pass { kept_states: 2, ..model.whole() });
+        let predicted = classifier.logits_at(&pack.used(&output.last)).argmax(1, false).int64_value(&[0]);
+        (predicted as usize == row.label).then(|| Tensor::stack(&output.states, 0).select(1, 0))
     });
     let states = Tensor::stack(&correct.collect::<Vec<_>>(), 1).to_kind(Kind::Double); // [blocks, rows, width]
 
@@ -53,8 +57,8 @@ fn collection_matches_a_singular_value_decomposition_of_the_correct_rows() {
 
 #[test]
 fn nothing_carries_over_between_batches() {
-    for kernels in BOTH_KERNELS {
-        let world = World::tiny(kernels, Precision::F32);
+    for backend in ON_THE_CPU {
+        let world = World::tiny(backend, Precision::F32);
         let rows = world.rows(19, 2);
         let batches: Vec<Batch> = [&rows[..2], &rows[2..3], &rows[3..6], &rows[6..]].map(ids).into();
         let run = |lr, batches: &[Batch]| {
@@ -74,7 +78,7 @@ fn nothing_carries_over_between_batches() {
 
 #[test]
 fn a_lone_row_is_not_centred_to_zero_and_only_the_first_layers_move() {
-    let world = World::tiny(Kernels::Cpu, Precision::F32);
+    let world = World::tiny(&Cpu, Precision::F32);
     let rows = world.rows(1, 2);
     for centre in [Centre::Batch, Centre::Training] {
         let tuned = with_defence(&world, centre, 0.02, |it| it.tune(&[ids(&rows)], &quiet).unwrap());
@@ -87,8 +91,8 @@ fn a_lone_row_is_not_centred_to_zero_and_only_the_first_layers_move() {
 
 #[test]
 fn a_manifold_of_another_model_is_refused_with_expected_and_found() {
-    let world = World::tiny(Kernels::Cpu, Precision::F32);
-    let wider = World::of(Tiny { width: 64, ..Tiny::default() }, Kernels::Cpu, Precision::F32);
+    let world = World::tiny(&Cpu, Precision::F32);
+    let wider = World::of(Tiny { width: 64, ..Tiny::default() }, &Cpu, Precision::F32);
     let (own, other) = (Digest::of(b"own"), Digest::of(b"other"));
     let bytes = manifold(&world, &world.random_prefix(4, 1)).0.to_bytes(own).unwrap();
     assert!(Manifold::parse(&bytes, &world.model, own).is_ok());
@@ -100,7 +104,7 @@ fn a_manifold_of_another_model_is_refused_with_expected_and_found() {
 
 #[test]
 fn the_random_offset_has_the_tuned_ones_size_in_each_layer_and_another_direction() {
-    let world = World::tiny(Kernels::Cpu, Precision::F32);
+    let world = World::tiny(&Cpu, Precision::F32);
     let (classifier, prefix) = (Classifier::new(&world.model, &world.encoder().labels), world.random_prefix(4, 1));
     let (rows, tuning) = (world.rows(8, 2), Tuning { steps: Count(10), batch: Count(64), centre: Centre::Batch });
     let mut robust = RobustPrefix::new(&classifier, &prefix, &manifold(&world, &prefix).0, tuning, 0.05).unwrap();

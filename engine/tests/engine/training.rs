@@ -1,6 +1,6 @@
 use super::*;
 use prefixlab_engine::classifier::Classifier;
-use prefixlab_engine::pack::Sequence;
+use prefixlab_engine::layout::Sequence;
 use prefixlab_engine::training::{Trainee, Trainer};
 use prefixlab_experiment::digest::Digest;
 use prefixlab_experiment::job::Member;
@@ -30,7 +30,7 @@ pub fn settings() -> Training {
     }
 }
 
-fn paper_recipe() -> Training {
+pub fn paper_recipe() -> Training {
     Training {
         parameters: Parameters::Network,
         loss: Loss::Vocabulary,
@@ -42,7 +42,7 @@ fn paper_recipe() -> Training {
     }
 }
 
-fn with_trainer<T>(world: &World, members: &[Member], run: impl FnOnce(&mut Trainer) -> T) -> T {
+pub fn with_trainer<T>(world: &World, members: &[Member], run: impl FnOnce(&mut Trainer) -> T) -> T {
     let (train, dev) = (world.rows(60, 1), world.rows(40, 2));
     let classifier = Classifier::new(&world.model, &world.encoder().labels);
     run(&mut Trainer::new(
@@ -51,7 +51,7 @@ fn with_trainer<T>(world: &World, members: &[Member], run: impl FnOnce(&mut Trai
     ))
 }
 
-fn finish(trainer: &mut Trainer) -> anyhow::Result<Vec<(Prefix, TrainingRecord)>> {
+pub fn finish(trainer: &mut Trainer) -> anyhow::Result<Vec<(Prefix, TrainingRecord)>> {
     while !trainer.is_finished() {
         trainer.advance(&|| false, &quiet)?;
     }
@@ -69,7 +69,7 @@ fn dev_logits(world: &World, prefix: &Prefix) -> Tensor {
 
 #[test]
 fn both_recipes_learn_the_task_and_leave_the_model_as_it_was() {
-    let world = World::tiny(Kernels::Cpu, Precision::F32);
+    let world = World::tiny(&Cpu, Precision::F32);
     let before = dev_logits(&world, &world.random_prefix(4, 1));
     for training in [settings(), paper_recipe()] {
         let (prefix, record) =
@@ -87,7 +87,7 @@ fn both_recipes_learn_the_task_and_leave_the_model_as_it_was() {
 
 #[test]
 fn a_prefix_that_starts_from_the_prompt_first_acts_as_that_text() {
-    for world in World::of_each_family(Kernels::Cpu, Precision::F32) {
+    for world in World::of_each_family(&Cpu, Precision::F32) {
         let end = world.model.config.end_of_text;
         let start = (world.model.config.family != prefixlab_models::Family::Gpt2).then_some(end);
         let words = world.tokenizer.encode(" is this negative or positive ? negative positive").unwrap();
@@ -110,7 +110,7 @@ fn a_prefix_that_starts_from_the_prompt_first_acts_as_that_text() {
 
 #[test]
 fn trainable_parameters_are_counted() {
-    let world = World::tiny(Kernels::Cpu, Precision::F32);
+    let world = World::tiny(&Cpu, Precision::F32);
     assert_eq!(train(&world, 1, settings()).1.trainable_parameters, 4 * 3 * 2 * 48);
     assert_eq!(train(&world, 1, paper_recipe()).1.trainable_parameters, 4 * 48 + (48 + 1) * 512 + (512 + 1) * 288);
 }
@@ -119,7 +119,7 @@ fn trainable_parameters_are_counted() {
 fn prefixes_trained_together_match_those_trained_alone() {
     let adversary = Some(Pgd { pgd_steps: 2, pgd_step_size: 0.2, radius: 0.3, ball: Ball::Sentence });
     for base in [settings(), Training { adversary, ..paper_recipe() }] {
-        let world = World::tiny(Kernels::Cpu, Precision::F32);
+        let world = World::tiny(&Cpu, Precision::F32);
         let members = [
             Member { seed: 1, training: base.clone() },
             Member { seed: 2, training: base.clone() },
@@ -141,7 +141,7 @@ fn prefixes_trained_together_match_those_trained_alone() {
 
 #[test]
 fn a_resumed_training_ends_where_an_unbroken_one_does() {
-    let world = World::tiny(Kernels::Cpu, Precision::F32);
+    let world = World::tiny(&Cpu, Precision::F32);
     let members = [Member { seed: 3, training: Training { keep: Keep::Best, ..paper_recipe() } }];
     let unbroken = train(&world, 3, members[0].training.clone());
     let checkpoint = with_trainer(&world, &members, |trainer| {
@@ -163,15 +163,15 @@ fn a_resumed_training_ends_where_an_unbroken_one_does() {
 
 #[test]
 fn a_training_that_diverges_fails() {
-    let world = World::tiny(Kernels::Cpu, Precision::F32);
+    let world = World::tiny(&Cpu, Precision::F32);
     let members = [Member { seed: 1, training: Training { lr: 1e38, ..paper_recipe() } }];
     assert!(with_trainer(&world, &members, finish).err().unwrap().to_string().contains("diverged"));
 }
 
 #[test]
 fn a_prefix_of_another_model_is_refused_with_expected_and_found() {
-    let world = World::tiny(Kernels::Cpu, Precision::F32);
-    let deeper = World::of(Tiny { layers: 4, ..Tiny::default() }, Kernels::Cpu, Precision::F32);
+    let world = World::tiny(&Cpu, Precision::F32);
+    let deeper = World::of(Tiny { layers: 4, ..Tiny::default() }, &Cpu, Precision::F32);
     let (own, other) = (Digest::of(b"own"), Digest::of(b"other"));
     let bytes = world.random_prefix(4, 1).to_file().to_bytes(own).unwrap();
     let refusal =

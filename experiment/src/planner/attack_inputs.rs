@@ -151,7 +151,7 @@ impl Inputs<'_> {
                     .with(job::TRAIN, graph.upload_json(&train))
                     .with(job::DEV, graph.upload_json(&dev));
             let name = job_name("search", &victim.origin, &[self.name, defence, label], &variant);
-            Ok(graph.add_once(name, Some(setting.facts()), shard)?.output(job::TRIGGER))
+            Ok(graph.add_once(name, Some(setting), shard)?.output(job::TRIGGER))
         });
         Ok(in_turn(job::TRIGGER, searches.collect::<Result<_>>()?))
     }
@@ -161,11 +161,11 @@ impl Inputs<'_> {
         let remedy = format!("give one for each of {:?}, or narrow the attack with `only`", task.labels);
         for (label, ids) in &given.triggers {
             ensure!(task.labels.contains(label), "`triggers` names the unknown label {label:?}; {remedy}");
-            let in_vocabulary = !ids.is_empty() && ids.iter().all(|&id| (id as usize) < model.vocabulary);
+            let in_vocabulary = !ids.is_empty() && ids.iter().all(|&id| (id as usize) < model.shape.vocabulary);
             ensure!(
                 in_vocabulary,
                 "the trigger for {label:?} must list token ids below {}, as {} has",
-                model.vocabulary,
+                model.shape.vocabulary,
                 model.name
             );
             self.setting.model.check_task(task, self.victim.length + ids.len())?;

@@ -136,7 +136,7 @@ impl<'a> Attacks<'a> {
             &[&rows.cell.attack, &format!("for-{defence}")],
             &rows.cell.description.variant,
         );
-        Ok(Undefended { job: graph.add(name, Some(self.setting.facts()), shards)?, ..rows.clone() })
+        Ok(Undefended { job: graph.add(name, Some(self.setting), shards)?, ..rows.clone() })
     }
 
     fn on_rows(&mut self, graph: &mut Graph, role: Role) -> Result<Vec<Undefended<'a>>> {
@@ -171,7 +171,7 @@ impl<'a> Attacks<'a> {
         let role = if rows.sample.is_some() && rows.role == Role::Test { Role::Sample } else { rows.role };
         let size = rows.sample.map_or(String::new(), |_| rows.count().to_string());
         let name = job_name("evaluate", &victim.origin, &[CLEAN, role_name(role), &size], &victim.description.variant);
-        let job = graph.add(name, Some(setting.facts()), shards)?;
+        let job = graph.add(name, Some(setting), shards)?;
         let cell = Cell { role, ..victim.cell(&job.name) };
         graph.add_cell(cell.clone(), None);
         Ok(Undefended {
@@ -213,7 +213,7 @@ impl<'a> Attacks<'a> {
             });
             let name =
                 job_name("attack", &cell.origin, &[&cell.attack, role_name(cell.role)], &cell.description.variant);
-            let job = graph.add(name, Some(self.setting.facts()), shards.collect())?;
+            let job = graph.add(name, Some(self.setting), shards.collect())?;
             let cell = Cell { job: job.name.clone(), ..cell };
             graph.add_cell(cell.clone(), fixed_attack.map(|attack| (attack, &self.victim.prefix)));
             Ok((job, cell))

@@ -74,19 +74,15 @@ fn label_tokens(task: &Task) -> f64 {
     if words().map(|mut words| words.next()).all_unique() { 0.0 } else { 0.8 * words().flatten().count() as f64 }
 }
 
-/// The least in which the model fits: its blocks in bf16 and its embeddings in f32.
-pub fn memory_bytes(model: &ModelFacts) -> u64 {
-    (model.layers * model.block_weights * 2 + model.vocabulary * model.width * 4) as u64
-}
-
 /// One row through `blocks`. The last block gives only keys and values for most tokens, a sixth of its work.
 fn pass(model: &ModelFacts, split: &Split, blocks: usize) -> f64 {
-    split.lengths.prompt * (blocks as f64 - 5.0 / 6.0) * 2.0 * model.block_weights as f64
+    split.lengths.prompt * (blocks as f64 - 5.0 / 6.0) * 2.0 * model.shape.block_weights() as f64
 }
 
 pub fn scoring(model: &ModelFacts, split: &Split, rows: usize) -> f64 {
-    let per_label_token = 2.0 * (model.layers * model.block_weights + model.vocabulary * model.width) as f64;
-    rows as f64 * (pass(model, split, model.layers) + split.lengths.label_tokens * per_label_token)
+    let per_label_token =
+        2.0 * (model.shape.layers * model.shape.block_weights() + model.shape.vocabulary * model.shape.width) as f64;
+    rows as f64 * (pass(model, split, model.shape.layers) + split.lengths.label_tokens * per_label_token)
 }
 
 pub fn training_steps(model: &ModelFacts, train: &Split, training: &Training, steps: usize) -> f64 {
@@ -94,7 +90,7 @@ pub fn training_steps(model: &ModelFacts, train: &Split, training: &Training, st
     2.0 * rounds as f64
         * steps as f64
         * training.batch.min(train.examples.len()) as f64
-        * pass(model, train, model.layers)
+        * pass(model, train, model.shape.layers)
 }
 
 pub fn training(model: &ModelFacts, train: &Split, dev: &Split, training: &Training) -> f64 {

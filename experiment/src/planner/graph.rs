@@ -1,6 +1,6 @@
 //! The plan as it grows.
 
-use super::{ModelFacts, Planned};
+use super::{Planned, needs, setting::Setting};
 use crate::digest::Digest;
 use crate::job::{self, Spec};
 use crate::plan::{Cell, Input, Needs, Node, Plan, Role, Source, json};
@@ -122,16 +122,18 @@ impl Graph {
         self.upload(json(value))
     }
 
-    pub fn add(&mut self, name: String, model: Option<&ModelFacts>, shards: Vec<Shard>) -> Result<Job> {
+    /// A job with no `setting` loads no model.
+    pub fn add(&mut self, name: String, setting: Option<&Setting>, shards: Vec<Shard>) -> Result<Job> {
         let times = *self.times_named.entry(name.clone()).and_modify(|times| *times += 1).or_insert(1);
         let name = if times == 1 { name } else { format!("{name}#{times}") };
         let first = self.plan.nodes.len();
         ensure!(first + shards.len() <= MAX_NODES, "the sweep has more than {MAX_NODES} jobs; split it into several");
         for (index, Shard { spec, mut inputs, cost }) in shards.into_iter().enumerate() {
-            let mut needs = Needs { commands: spec.reaches_outside(), ..Needs::default() };
-            if let Some(model) = model {
-                inputs.extend(model.files().map(|(name, digest)| (name, Input::Artifact(digest))));
-                (needs.model, needs.memory_bytes) = (model.weights.first().copied(), super::cost::memory_bytes(model));
+            let mut needs = setting.map_or_else(Needs::default, |setting| needs::of(setting, &spec));
+            needs.commands = spec.reaches_outside();
+            if let Some(setting) = setting {
+                inputs.extend(setting.facts().files().map(|(name, digest)| (name, Input::Artifact(digest))));
+                inputs.extend(setting.sweep.pack_tokens.map(|it| (job::PACK_TOKENS.into(), self.upload_json(&it))));
             }
             if let Spec::Time { device, .. } = &spec {
                 needs.device = Some(device.clone());
@@ -152,10 +154,10 @@ impl Graph {
     }
 
     /// A job of one shard that several others may ask for.
-    pub fn add_once(&mut self, name: String, model: Option<&ModelFacts>, shard: Shard) -> Result<Job> {
-        let identity = format!("{:?} {:?} {:?}", model.map(|model| &model.name), shard.spec, shard.inputs);
+    pub fn add_once(&mut self, name: String, setting: Option<&Setting>, shard: Shard) -> Result<Job> {
+        let identity = format!("{:?} {:?} {:?}", setting.map(|it| &it.facts().name), shard.spec, shard.inputs);
         if !self.added_once.contains_key(&identity) {
-            let job = self.add(name, model, vec![shard])?;
+            let job = self.add(name, setting, vec![shard])?;
             self.added_once.insert(identity.clone(), job);
         }
         Ok(self.added_once[&identity].clone())

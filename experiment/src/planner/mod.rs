@@ -12,6 +12,7 @@ mod cost;
 mod defences;
 pub mod explain;
 mod graph;
+mod needs;
 mod pipeline;
 mod prefixes;
 mod rows;
@@ -24,8 +25,10 @@ pub use timing::Timing;
 use crate::data::splits::Hub;
 use crate::digest::Digest;
 use crate::job;
+use crate::memory::Shape;
 use crate::methods::{Answer, Task};
 use crate::plan::{Plan, Source};
+use crate::rows::Example;
 use crate::sweep::Sweep;
 use anyhow::{Context, Result, ensure};
 use graph::Graph;
@@ -41,6 +44,8 @@ pub trait ModelFiles {
     fn check_task(&self, task: &Task, reserved: usize) -> Result<()>;
     /// Whether some labels start with the same token.
     fn reads_whole_labels(&self, task: &Task) -> Result<bool>;
+    /// The length of each example's input.
+    fn count_tokens(&self, task: &Task, examples: &[&Example]) -> Result<Vec<usize>>;
     /// Checks a prefix file against the model, and gives it in the form that workers read.
     fn import_prefix(&self, path: &std::path::Path, answer: Option<Answer>) -> Result<ImportedPrefix>;
 }
@@ -53,11 +58,7 @@ pub struct ModelFacts {
     pub tokenizer: Digest,
     /// One for each file.
     pub weights: Vec<Digest>,
-    pub layers: usize,
-    pub width: usize,
-    /// In the matrices of one block.
-    pub block_weights: usize,
-    pub vocabulary: usize,
+    pub shape: Shape,
 }
 
 impl ModelFacts {
@@ -101,7 +102,7 @@ pub fn plan<'m>(
         }
     }
     for (model, data) in iproduct!(open_models()?, &tasks) {
-        let (setting, first_cell) = (Setting { sweep, model, data }, graph.plan.cells.len());
+        let (setting, first_cell) = (Setting::new(sweep, model, data), graph.plan.cells.len());
         for victim in prefixes::plan(&mut graph, &setting, timing)? {
             let first = (graph.plan.cells.len(), graph.plan.nodes.len());
             let mut attacks = attacks::Attacks::plan(&mut graph, &setting, &victim)?;

@@ -101,7 +101,7 @@ impl PipelinePlanner<'_> {
         let shard = shard.with(job::PREFIX, pipeline.prefix.clone()).with(job::ROWS, rows).with_all(inputs);
         let job = graph.add(
             self.job_name("fix", &lr.map_or(String::new(), |lr| format!("lr={lr}"))),
-            Some(self.setting.facts()),
+            Some(self.setting),
             vec![shard],
         )?;
         (pipeline.prefix, pipeline.has_plain_prefix) = (job.output(job::PREFIX), false);
@@ -216,13 +216,13 @@ impl PipelinePlanner<'_> {
                     .with(job::ROWS, graph.upload_json(&rows))
             });
             let shards = shards.collect();
-            let clean = graph.add(self.job_name("evaluate", "train"), Some(setting.facts()), shards)?;
+            let clean = graph.add(self.job_name("evaluate", "train"), Some(setting), shards)?;
             let shards = rows.chunks(SHARD_ROWS).zip(clean.scored()).map(|(rows, scored)| {
                 let cost = cost::attack(setting.facts(), train, rows.len(), &attack);
                 with_prefix(Spec::Attack { task: setting.task(), attack: attack.clone() }, cost)
                     .with(job::SCORED, scored)
             });
-            let attacked = graph.add(self.job_name("attack", "train"), Some(setting.facts()), shards.collect())?;
+            let attacked = graph.add(self.job_name("attack", "train"), Some(setting), shards.collect())?;
             augment = augment.with_all(attacked.scored_as(Vec::new()));
             setup.extend([clean.name, attacked.name]);
         } else {
@@ -234,9 +234,9 @@ impl PipelinePlanner<'_> {
     fn collect(&self, graph: &mut Graph, robust: &Robust, pipeline: &Pipeline) -> Result<Job> {
         let (model, train, collection) = (self.setting.facts(), self.setting.data.train()?, robust.collection);
         ensure!(
-            collection.blocks.0 <= model.layers,
+            collection.blocks.0 <= model.shape.layers,
             "`blocks` can be at most {}, the depth of {}",
-            model.layers,
+            model.shape.layers,
             model.name
         );
         let shard = Shard::new(
@@ -246,6 +246,10 @@ impl PipelinePlanner<'_> {
         .with(job::PREFIX, pipeline.prefix.clone())
         .with(job::TRAIN, pipeline.train.clone().unwrap_or_else(|| train.whole.clone()));
         let plain = job_name("collect", &self.victim.origin, &[], &self.victim.description.variant);
-        graph.add_once(if pipeline.has_plain_prefix { plain } else { self.job_name("collect", "") }, Some(model), shard)
+        graph.add_once(
+            if pipeline.has_plain_prefix { plain } else { self.job_name("collect", "") },
+            Some(self.setting),
+            shard,
+        )
     }
 }

@@ -177,7 +177,7 @@ fn train(graph: &mut Graph, setting: &Setting, candidates: &[Candidate], togethe
         };
         let shard = Shard::new(Spec::Train { task: setting.task(), members }, cost);
         let shard = shard.with(job::TRAIN, train.whole.clone()).with(job::DEV, dev.whole.clone());
-        let node = graph.add(name, Some(setting.facts()), vec![shard])?.nodes.start;
+        let node = graph.add(name, Some(setting), vec![shard])?.nodes.start;
         group.iter().enumerate().for_each(|(member, &index)| places[index] = (node, member));
     }
     let first = graph.plan.trainings.len();
@@ -212,7 +212,7 @@ pub fn train_again(
     let spec = Spec::Train { task: setting.task(), members: vec![Member { seed: victim.origin.seed, training }] };
     let shard = Shard::new(spec, cost).with(job::TRAIN, train).with(job::DEV, dev);
     let (before, name) = (graph.plan.nodes.len(), job_name("train", &victim.origin, &[defence], &description.variant));
-    let job = graph.add_once(name, Some(setting.facts()), shard)?;
+    let job = graph.add_once(name, Some(setting), shard)?;
     if job.nodes.start == before {
         let origin = Origin { prefix: format!("{} + {defence}", victim.origin.prefix), ..victim.origin.clone() };
         let baseline = victim.trainings.first().and_then(|&own| graph.plan.trainings[own].baseline);

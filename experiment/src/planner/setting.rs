@@ -1,6 +1,6 @@
 //! One model on one task: what all the jobs below it have in common.
 
-use super::{ModelFacts, ModelFiles, cost, graph::Graph};
+use super::{ModelFacts, ModelFiles, cost, graph::Graph, needs::Tokens};
 use crate::data::splits::{self, Hub, Splits};
 use crate::methods::{Task, Training};
 use crate::plan::{Cell, Description, Input, Origin, Role};
@@ -16,6 +16,15 @@ pub struct Setting<'a> {
     pub sweep: &'a Sweep,
     pub model: &'a dyn ModelFiles,
     pub data: &'a TaskData<'a>,
+    pub tokens: SplitTokens,
+    pub reads_whole_labels: bool,
+}
+
+/// A split that the task lacks has none.
+pub struct SplitTokens {
+    pub train: Tokens,
+    pub dev: Tokens,
+    pub test: Tokens,
 }
 
 pub struct TaskData<'a> {
@@ -99,7 +108,15 @@ impl<'a> TaskData<'a> {
     }
 }
 
-impl Setting<'_> {
+impl<'a> Setting<'a> {
+    pub fn new(sweep: &'a Sweep, model: &'a dyn ModelFiles, data: &'a TaskData<'a>) -> Setting<'a> {
+        // A task that the model cannot read is refused later, where the message can name the table at fault.
+        let [train, dev, test] = [data.train.as_ref(), data.dev.as_ref(), Some(&data.test)]
+            .map(|split| split.and_then(|split| Tokens::of(model, &data.task, split).ok()).unwrap_or_default());
+        let reads_whole_labels = model.reads_whole_labels(&data.task).unwrap_or(false);
+        Setting { sweep, model, data, tokens: SplitTokens { train, dev, test }, reads_whole_labels }
+    }
+
     pub fn facts(&self) -> &ModelFacts {
         self.model.facts()
     }

@@ -94,7 +94,7 @@ fn add_timers(
         let shard = Shard::new(spec, cost).with(job::TRAIN, train.whole.clone());
         let timer = graph.add(
             job_name("time", &origin, &[device], &setting.data.description.variant),
-            Some(setting.facts()),
+            Some(setting),
             vec![shard],
         )?;
         for (planned, training) in graph.plan.trainings[first..].iter_mut().zip(&timed) {

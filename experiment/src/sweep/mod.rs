@@ -11,6 +11,7 @@ mod source;
 mod stack;
 pub mod task;
 
+use crate::values::Count;
 use anyhow::{Result, bail};
 use prefixlab_devices::Precision;
 use schemars::JsonSchema;
@@ -31,6 +32,7 @@ pub struct Sweep {
     pub seeds: Vec<u64>,
     pub data_seeds: Vec<u64>,
     pub precision: Option<Precision>,
+    pub pack_tokens: Option<usize>,
     pub time_on: Vec<String>,
     /// How many successes of each attack get attention maps.
     pub explain: usize,
@@ -101,6 +103,8 @@ struct TopKeys {
     /// "bf16" or "f32". The default is the lab's.
     #[schemars(with = "Option<String>")]
     precision: Option<Precision>,
+    /// The tokens that go through the model at a time. Fewer need less memory. The default follows from the model.
+    pack_tokens: Option<Count>,
     /// Kinds of device to time every training on.
     #[serde(default)]
     time_on: Vec<String>,
@@ -131,6 +135,7 @@ impl Sweep {
             seeds: seeds(top.seed),
             data_seeds: seeds(top.data_seed),
             precision: top.precision,
+            pack_tokens: top.pack_tokens.map(|tokens| tokens.0),
             time_on: top.time_on,
             explain: top.explain.unwrap_or(1).into(),
             tasks: root.tables("tasks", |name, keys| read_table(name, keys, task::decode))?,

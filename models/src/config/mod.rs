@@ -4,6 +4,7 @@ mod gpt2;
 mod llama;
 
 use anyhow::{Context, Result, bail, ensure};
+use prefixlab_experiment::memory::Shape;
 use std::path::Path;
 
 /// Far above any real size, and low enough that products of sizes cannot overflow.
@@ -101,13 +102,21 @@ impl Config {
         self.layers * 2 * self.key_width()
     }
 
-    /// In the matrices of one block.
-    pub fn block_weights(&self) -> usize {
-        let mlp_matrices = match self.family {
-            Family::Gpt2 => 2,
-            Family::Llama(_) => 3,
-        };
-        self.width * (2 * self.heads * self.head_width + 2 * self.key_width() + mlp_matrices * self.inner)
+    pub fn shape(&self) -> Shape {
+        let Config { layers, width, inner, heads, vocabulary, is_tied, dropout, .. } = *self;
+        Shape {
+            layers,
+            width,
+            inner,
+            heads,
+            query_width: heads * self.head_width,
+            key_width: self.key_width(),
+            vocabulary,
+            is_gated: self.family != Family::Gpt2,
+            is_tied,
+            has_head_norms: matches!(self.family, Family::Llama(extras) if extras.head_norms),
+            has_dropout: dropout.attention > 0.0 || dropout.residuals > 0.0,
+        }
     }
 
     /// Every tensor of the checkpoint, with its shape. The names lack the `transformer.` or `model.` in front.

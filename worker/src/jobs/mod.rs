@@ -55,16 +55,16 @@ pub fn run(spec: &Spec, job: &mut Job) -> Result<()> {
     }
 }
 
-/// What to lower when memory runs out even in the smallest packs.
+/// What to lower when memory runs out.
 pub fn memory_remedy(spec: &Spec) -> &'static str {
     match spec {
         Spec::Defend { .. } | Spec::Adapt { .. } => {
             "out of memory; lower the defence's `batch` or `blocks`, or use a device with more memory"
         }
         Spec::Train { members, .. } if members.len() > 1 => {
-            "out of memory; set `together = false`, or use a device with more memory"
+            "out of memory; lower `pack_tokens`, set `together = false`, or use a device with more memory"
         }
-        _ => "out of memory; lower the prefix's `length`, shorten the longest texts, or use a device with more memory",
+        _ => "out of memory; lower `pack_tokens` or the task's `max_tokens`, or use a device with more memory",
     }
 }
 
@@ -74,7 +74,7 @@ pub struct Job<'a> {
     transfer: &'a Transfer,
     inputs: &'a Named,
     loaded: Option<&'a Loaded>,
-    /// The latest, whether it came with the assignment or was saved since.
+    /// Where an earlier attempt got to.
     pub checkpoint: Option<Digest>,
     pub outputs: Vec<(String, Vec<u8>)>,
     pub report: Report,
@@ -130,6 +130,7 @@ impl<'a> Job<'a> {
             model_seconds: self.model_seconds.get(),
             tokens: self.loaded.map_or(0, |loaded| loaded.model.take_token_count()),
             peak_memory_bytes: self.loaded.map_or(0, |loaded| loaded.model.runtime.peak_memory_bytes()),
+            backend: self.loaded.map(|loaded| loaded.model.runtime.backend.name().into()),
         }
     }
 

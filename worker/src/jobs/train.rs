@@ -4,7 +4,7 @@ use crate::transfer::Mishap;
 use anyhow::{Context, Result};
 use itertools::Itertools;
 use prefixlab_engine::classifier::{Classifier, Labelled};
-use prefixlab_engine::runtime::release_freed_memory;
+use prefixlab_engine::stage::RUNS_BEFORE_REPLAY;
 use prefixlab_engine::training::{Trainee, Trainer};
 use prefixlab_experiment::digest::Digest;
 use prefixlab_experiment::job::{DEV, DEV_ACCURACY, Member, PREFIX, SNAPSHOT, TRAIN, numbered};
@@ -35,7 +35,8 @@ pub fn train(job: &mut Job, task: &Task, members: &[Member]) -> Result<()> {
     let classifier = Classifier::new(&loaded.model, &labels);
     // A GPU loads its kernels at their first use, which must not count as training.
     if let (true, Some(first)) = (loaded.model.runtime.device.is_cuda(), members.first()) {
-        timed_steps(job, &classifier, &first.training, &rows[&first.training.length].0, WARM_UP_STEPS)?;
+        let warm_up = of_steps(&first.training, WARM_UP_STEPS);
+        finish(job, &mut unobserved(&classifier, &warm_up, &rows[&first.training.length].0))?;
     }
     let trainees = members.iter().map(|member| {
         let (train, dev) = &rows[&member.training.length];
@@ -50,7 +51,7 @@ pub fn train(job: &mut Job, task: &Task, members: &[Member]) -> Result<()> {
             loaded.model.mean_embedding_norm()
         ));
     }
-    release_freed_memory();
+    loaded.model.runtime.release_freed_memory();
     job.start_computing();
 
     let mut saved = Instant::now();
@@ -93,28 +94,36 @@ pub fn time(job: &mut Job, task: &Task, trainings: &[Training]) -> Result<()> {
         let encoder = Encoder::new(&loaded.tokenizer, task, training.length, training.answer)?;
         let train = labelled(&encoder.leaving_room_for_labels(), &examples, &[])?;
         let classifier = Classifier::new(&loaded.model, &encoder.labels);
-        release_freed_memory();
+        loaded.model.runtime.release_freed_memory();
         loaded.model.runtime.reset_peak_memory();
-        timed_steps(job, &classifier, training, &train, WARM_UP_STEPS)?;
-        let record = timed_steps(job, &classifier, training, &train, training.steps(train.len()))?;
-        job.report.trainings.extend(record);
+        finish(job, &mut unobserved(&classifier, &of_steps(training, WARM_UP_STEPS), &train))?;
+        let member = of_steps(training, training.steps(train.len()));
+        let mut trainer = unobserved(&classifier, &member, &train);
+        // Graphs are captured in a training's first steps, which would weigh far too much among so few.
+        for _ in (0..RUNS_BEFORE_REPLAY).filter(|_| loaded.model.runtime.backend.replays_graphs()) {
+            finish(job, &mut trainer)?;
+            trainer.rewind();
+        }
+        finish(job, &mut trainer)?;
+        job.report.trainings.extend(trainer.results().into_iter().map(|(_, record)| record));
     }
     Ok(())
 }
 
-fn timed_steps(
-    job: &Job,
-    classifier: &Classifier,
-    training: &Training,
-    train: &[Labelled],
-    steps: usize,
-) -> Result<Option<TrainingRecord>> {
-    let member = Member { seed: 0, training: Training { epochs: None, max_steps: Some(steps), ..training.clone() } };
-    let mut trainer = Trainer::new(classifier, vec![Trainee { member: &member, train, dev: &[] }]);
+fn of_steps(training: &Training, steps: usize) -> Member {
+    Member { seed: 0, training: Training { epochs: None, max_steps: Some(steps), ..training.clone() } }
+}
+
+/// A training with no looks at the dev rows.
+fn unobserved<'a>(classifier: &'a Classifier, member: &'a Member, train: &'a [Labelled]) -> Trainer<'a> {
+    Trainer::new(classifier, vec![Trainee { member, train, dev: &[] }])
+}
+
+fn finish(job: &Job, trainer: &mut Trainer) -> Result<()> {
     while !trainer.is_finished() {
         trainer.advance(&|| false, &|_| job.attempt.go_on())?;
     }
-    Ok(trainer.results().pop().map(|(_, record)| record))
+    Ok(())
 }
 
 /// A checkpoint that has been lost costs its steps, and no more.
@@ -131,9 +140,8 @@ fn resume(job: &Job, trainer: &mut Trainer) -> Result<()> {
     Ok(())
 }
 
-fn save(job: &mut Job, trainer: &Trainer) -> Result<()> {
+fn save(job: &Job, trainer: &Trainer) -> Result<()> {
     let digest = job.transfer.upload(&trainer.checkpoint()?, job.attempt)?;
-    job.checkpoint = Some(digest);
     job.attempt
         .tell(Event::Send(Message::Checkpoint(Checkpoint { attempt: job.attempt.id(), digest: digest.to_string() })));
     job.attempt.log(format!("saved a checkpoint {}", position(trainer)));

@@ -288,7 +288,7 @@ impl<'a> Defender<'a> {
         let parts = [attack.unwrap_or(&cell.attack), &cell.defence, role, &rows.sample_name(), &stepped.mark];
         let job = graph.add(
             job_name(kind, &cell.origin, &parts, &cell.description.variant),
-            Some(self.planner.setting.facts()),
+            Some(self.planner.setting),
             shards,
         )?;
         let fixed_attack = rows.fixed_attack.map(|attack| (attack, &self.planner.victim.prefix));

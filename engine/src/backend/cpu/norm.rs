@@ -1,47 +1,15 @@
-//! The step between sublayers: add one's output to the residual stream, and normalise the sum for the next.
-//!
-//! The stream stays in f32 whatever the products' precision. Rounded to bf16 at every sum, it moves gpt2-medium's
-//! label margins ten times as far. On the CPU the whole step is one pass over each row, so this costs nothing.
+//! The step between sublayers, as one pass over each row: add one's output to the residual stream, and normalise the
+//! sum for the next.
 
-use super::Kernels;
-use super::bridge::{parallel_for, with_backward};
 use super::lanes::{Number, Rows, convert, for_kind, sum};
+use crate::bridge::{parallel_for, with_joint_backward};
+use crate::layers::{Norm, Update};
 use crate::tensors::download;
 use multiversion::multiversion;
-use std::{ops::Range, sync::Arc};
-use tch::{Kind, Tensor};
+use std::ops::Range;
+use tch::Tensor;
 
 const ROWS_PER_THREAD: usize = 16;
-
-/// A sublayer's output, and its dropout.
-pub struct Update {
-    pub values: Tensor,
-    pub mask: Option<Mask>,
-}
-
-/// Row `i` is multiplied by `windows[starts[i]]`.
-pub struct Mask {
-    pub windows: Tensor,
-    pub starts: Tensor,
-}
-
-impl Update {
-    pub fn add_to(&self, stream: &Tensor) -> Tensor {
-        let values = self.values.to_kind(Kind::Float);
-        self.mask.as_ref().map_or_else(
-            || stream + &values,
-            |mask| stream.addcmul(&values, &mask.windows.index_select(0, &mask.starts)),
-        )
-    }
-}
-
-/// With a bias it is a layer norm. Without, it is an RMS norm, which does not centre.
-pub struct Norm {
-    weight: Tensor,
-    bias: Option<Tensor>,
-    on_host: Arc<Affine>,
-    kernels: Kernels,
-}
 
 struct Affine {
     weight: Vec<f32>,
@@ -50,32 +18,11 @@ struct Affine {
     centres: bool,
 }
 
-impl Norm {
-    pub fn new(weight: Tensor, bias: Option<Tensor>, epsilon: f64, kernels: Kernels) -> Norm {
-        let on_host = bias.as_ref().map_or_else(|| vec![0.0; weight.numel()], download);
-        let on_host = Arc::new(Affine { weight: download(&weight), bias: on_host, epsilon, centres: bias.is_some() });
-        Norm { weight, bias, on_host, kernels }
-    }
-
-    /// In f32, over the last dimension.
-    pub fn apply(&self, stream: &Tensor) -> Tensor {
-        match &self.bias {
-            Some(bias) => {
-                stream.layer_norm(self.weight.size(), Some(&self.weight), Some(bias), self.on_host.epsilon, false)
-            }
-            None => stream.rms_norm(self.weight.size(), Some(&self.weight), self.on_host.epsilon),
-        }
-    }
-
-    /// The updated stream, and its normalised form as `kind`.
-    pub fn after(&self, stream: &Tensor, update: Update, kind: Kind) -> [Tensor; 2] {
-        if self.kernels == Kernels::Cpu && update.values.kind() == kind {
-            return for_kind!(kind, fused(self.on_host.clone(), stream, update));
-        }
-        let stream = update.add_to(stream);
-        let normed = self.apply(&stream).to_kind(kind);
-        [stream, normed]
-    }
+/// The updated stream, and its normalised form in the update's own format.
+pub fn add_norm(stream: &Tensor, update: Update, norm: &Norm) -> [Tensor; 2] {
+    let bias = norm.bias.as_ref().map_or_else(|| vec![0.0; norm.weight.numel()], download);
+    let affine = Affine { weight: download(&norm.weight), bias, epsilon: norm.epsilon, centres: norm.bias.is_some() };
+    for_kind!(update.values.kind(), fused(affine, stream, update))
 }
 
 /// What both directions of the CPU kernel read. `stream` is the updated one.
@@ -118,7 +65,7 @@ impl<'a> Step<'a> {
     }
 }
 
-fn fused<T: Number>(affine: Arc<Affine>, before: &Tensor, update: Update) -> [Tensor; 2] {
+fn fused<T: Number>(affine: Affine, before: &Tensor, update: Update) -> [Tensor; 2] {
     let mask = update.mask.map(|mask| (mask.windows, download(&mask.starts)));
     let (stream, normed, rows) = (before.empty_like(), update.values.empty_like(), before.size()[0] as usize);
     let step = Step::new(&affine, &stream, &mask);
@@ -126,7 +73,7 @@ fn fused<T: Number>(affine: Arc<Affine>, before: &Tensor, update: Update) -> [Te
     parallel_for(rows, ROWS_PER_THREAD, |rows| forward(&step, &old, &added, &out, rows));
 
     let saved = stream.detach();
-    with_backward([stream, normed], [before, &update.values], move |gradients| {
+    with_joint_backward([stream, normed], [before, &update.values], move |gradients| {
         let at_stream = saved.empty_like();
         let at_update = Tensor::empty(saved.size(), (T::KIND, saved.device()));
         let [later, at_normed] = gradients.map(|gradient| gradient.map(|gradient| gradient.contiguous()));

@@ -1,8 +1,8 @@
 //! What an MLP does between its two layers.
 
-use super::Kernels;
-use super::bridge::{parallel_for, with_backward};
 use super::lanes::{Number, Rows, exp, for_kind};
+use crate::bridge::{parallel_for, with_backward};
+use crate::layers::Activation;
 use multiversion::multiversion;
 use std::ops::Range;
 use tch::Tensor;
@@ -14,32 +14,11 @@ const CUBIC: f32 = LINEAR * 0.044715;
 const SATURATED: f32 = 30.0;
 const ROWS_PER_THREAD: usize = 8;
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Activation {
-    Gelu,
-    /// x · σ(x) of the first half of a row, times the second half.
-    GatedSilu,
-}
-
-impl Activation {
-    pub fn apply(self, kernels: Kernels, x: &Tensor) -> Tensor {
-        match (kernels, self) {
-            (Kernels::Plain, Activation::Gelu) => x.gelu("tanh"),
-            (Kernels::Plain, Activation::GatedSilu) => {
-                let halves = x.chunk(2, 1);
-                halves[0].silu() * &halves[1]
-            }
-            (Kernels::Cpu, _) => {
-                let saved = x.detach();
-                let [y] = with_backward([for_kind!(x.kind(), map(self, x, None))], [x], move |[gradient]| {
-                    [gradient.map_or_else(Tensor::new, |it| {
-                        for_kind!(saved.kind(), map(self, &saved, Some(&it.contiguous())))
-                    })]
-                });
-                y
-            }
-        }
-    }
+pub fn apply(activation: Activation, x: &Tensor) -> Tensor {
+    let saved = x.detach();
+    with_backward(for_kind!(x.kind(), map(activation, x, None)), [x], move |gradient| {
+        [for_kind!(saved.kind(), map(activation, &saved, Some(&gradient.contiguous())))]
+    })
 }
 
 /// The function of `x`, or with `gradient` that at `x`.

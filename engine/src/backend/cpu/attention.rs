@@ -3,33 +3,38 @@
 //! A thread takes whole heads, so no two write the same column and the sums do not depend on the thread count.
 //! Queries go sixteen at a time, one to a lane, which makes the softmax a plain loop over the keys.
 
-use super::attention::Attention;
-use super::bridge::{parallel_for, with_backward};
 use super::lanes::{
     BLOCK, Buffer, LANES, Lanes, Number, Rows, Strided, add_product, convert, exp, for_kind, keep_loop_scalar, lanes,
 };
-use crate::pack::{Asking, Span};
+use crate::backend::attention::{Attention, Weighting};
+use crate::bridge::{parallel_for, with_backward};
+use crate::layout::{Asking, Span, used_rows};
 use crate::tensors::download;
 use multiversion::multiversion;
 use std::{ops::Range, sync::Arc};
 use tch::Tensor;
 
-pub fn attend(attention: Attention, queries: &Tensor, keys_values: &Tensor, contexts: &Tensor) -> Tensor {
-    let call = Call {
-        spans: attention.pack.spans.clone(),
-        asking: attention.asking,
-        heads: attention.heads,
-        inputs: [queries, keys_values, contexts].map(Tensor::detach),
-        dropout: attention.dropout.map(|it| (it.table.view([1, -1]), download(&it.starts), it.stride)),
-    };
-    for_kind!(queries.kind(), run(call, [queries, keys_values, contexts]))
+pub struct Unpadded {
+    pub spans: Arc<[Span]>,
+    pub asking: Asking,
+    pub heads: usize,
+}
+
+impl Attention for Unpadded {
+    fn apply(&self, queries: &Tensor, keys_values: &Tensor, contexts: &Tensor, weighting: Weighting) -> Tensor {
+        let call = Call {
+            spans: self.spans.clone(),
+            asking: self.asking,
+            heads: self.heads,
+            inputs: [queries, keys_values, contexts].map(Tensor::detach),
+            dropout: weighting.dropout.map(|it| (it.table.view([1, -1]), download(&it.starts), it.stride)),
+        };
+        for_kind!(queries.kind(), run(call, [queries, keys_values, contexts]))
+    }
 }
 
 fn run<T: Number>(call: Call, inputs: [&Tensor; 3]) -> Tensor {
-    let [output] = with_backward([call.forward::<T>()], inputs, move |[gradient]| {
-        gradient.map_or_else(Default::default, |gradient| call.backward::<T>(&gradient))
-    });
-    output
+    with_backward(call.forward::<T>(), inputs, move |gradient| call.backward::<T>(&gradient))
 }
 
 /// All that the backward pass needs. It computes the weights again.
@@ -81,8 +86,7 @@ impl Call {
 
     /// Zeroes the padding rows of a new tensor. The kernels fill in the rest.
     fn without_padding(&self, blank: Tensor, asking: Asking) -> Tensor {
-        let used = self.spans.last().map_or(0, |span| span.queries(asking).end);
-        let _ = blank.slice(0, used as i64, None, 1).zero_();
+        let _ = blank.slice(0, used_rows(&self.spans, asking) as i64, None, 1).zero_();
         blank
     }
 
@@ -249,13 +253,13 @@ impl<'a, T: Number> Head<'a, T> {
     fn weigh(&mut self, span: &Span, first: usize) -> usize {
         let end = span.queries(self.inputs.asking).end;
         let rows = first..end.min(first + LANES);
-        // A sequence's queries are its last keys.
-        let (own_key, keys) = (span.keys() - (end - first), span.keys() - (end - rows.end));
+        // Each query sees one key more than the one before.
+        let [first_sees, keys] = [first, rows.end - 1].map(|query| span.keys_seen(self.inputs.asking, query));
         self.queries.load(&self.inputs.queries, rows.clone(), &self.columns(0));
         self.queries.dot(&self.keys, keys, &mut self.weights);
 
         let weights = &mut self.weights[..keys];
-        let is_seen = |key: usize, lane: usize| key as i32 - own_key as i32 <= lane as i32;
+        let is_seen = |key: usize, lane: usize| key as i32 - (first_sees as i32) < lane as i32;
         let (mut highest, mut total) = ([f32::MIN; LANES], [0.0; LANES]);
         for (key, scores) in weights.iter().enumerate() {
             highest = lanes(|i| if is_seen(key, i) & (scores[i] > highest[i]) { scores[i] } else { highest[i] });

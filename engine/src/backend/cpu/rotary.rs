@@ -1,51 +1,27 @@
-//! Rotary positions (Su et al., 2021). In each head, number `i` of the first half and of the second turn as a pair.
+//! Rotary positions, as one pass over each row.
 
-use super::Kernels;
-use super::bridge::{parallel_for, with_backward};
 use super::lanes::{LANES, Number, Rows, for_kind, keep_loop_scalar};
+use crate::bridge::{parallel_for, with_backward};
+use crate::layers::Rotation;
 use itertools::izip;
 use multiversion::multiversion;
 use std::ops::Range;
-use tch::{Kind, Tensor};
+use tch::Tensor;
 
 const ROWS_PER_THREAD: usize = 32;
 
-/// `[rows, head width]` in f32: for each row the cosines of its angles, and then their sines.
-pub struct Turns(Tensor);
-
-impl Turns {
-    pub fn new(positions: &Tensor, rates: &Tensor) -> Turns {
-        let angles = positions.to_kind(Kind::Float).outer(rates);
-        Turns(Tensor::cat(&[angles.cos(), angles.sin()], 1))
-    }
-
-    pub fn of_rows(&self, rows: &Tensor) -> Turns {
-        Turns(self.0.index_select(0, rows))
-    }
-
-    /// Turns the heads in the first `width` columns of `x`, and leaves the rest.
-    pub fn apply(&self, kernels: Kernels, x: &Tensor, width: usize) -> Tensor {
-        if kernels == Kernels::Cpu {
-            let turns = self.0.shallow_clone();
-            let [y] = with_backward([for_kind!(x.kind(), turned(x, &turns, width, 1.0))], [x], move |[gradient]| {
-                [gradient
-                    .map_or_else(Tensor::new, |it| for_kind!(it.kind(), turned(&it.contiguous(), &turns, width, -1.0)))]
-            });
-            return y;
-        }
-        let (turns, head_width) = (self.0.unsqueeze(1).chunk(2, -1), self.0.size()[1]);
-        let halves = x.narrow(1, 0, width as i64).unflatten(1, [-1, head_width]).chunk(2, -1);
-        let ((a, b), (cos, sin)) = ((&halves[0], &halves[1]), (&turns[0], &turns[1]));
-        let heads = Tensor::cat(&[a * cos - b * sin, b * cos + a * sin], -1).flatten(1, -1).to_kind(x.kind());
-        Tensor::cat(&[heads, x.slice(1, width as i64, None, 1)], 1)
-    }
+pub fn rotate(rotation: &Rotation, x: &Tensor, width: usize) -> Tensor {
+    let turns = rotation.0.shallow_clone();
+    with_backward(for_kind!(x.kind(), turned(x, &turns, width, 1.0)), [x], move |gradient| {
+        [for_kind!(gradient.kind(), turned(&gradient.contiguous(), &turns, width, -1.0))]
+    })
 }
 
 /// A `direction` of −1 turns back, which is the backward pass.
 fn turned<T: Number>(x: &Tensor, turns: &Tensor, width: usize, direction: f32) -> Tensor {
     let (result, size) = (x.empty_like(), x.size());
     let (x, turns_of, out) = (Rows::<T>::of(x), Rows::of(turns), Rows::of(&result));
-    let widths = [turns.size()[1] as usize, width, size[1] as usize];
+    let widths = [turns.size()[1] as usize / 2, width, size[1] as usize];
     parallel_for(size[0] as usize, ROWS_PER_THREAD, |rows| turn_rows(&x, &turns_of, &out, rows, widths, direction));
     result
 }
@@ -63,7 +39,7 @@ fn turn_rows<T: Number>(
     for row in rows {
         // SAFETY: this row is one thread's alone.
         let (out, x) = (unsafe { out.write(row, 0..whole) }, x.read(row, 0..whole));
-        let (cos, sin) = turns.read(row, 0..head_width).split_at(head_width / 2);
+        let (cos, sin) = (turns.read(row, 0..head_width / 2), turns.read(row, 3 * head_width / 2..2 * head_width));
         out[turned..].copy_from_slice(&x[turned..]);
         for (out, x) in out[..turned].chunks_exact_mut(head_width).zip(x.chunks_exact(head_width)) {
             // Left to the compiler, a loop as short as half a head stays scalar.
@@ -94,15 +70,17 @@ fn turn_head<T: Number, const N: usize>(x: &[T], turns: [&[f32]; 2], direction: 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::backend::{Backend, Reference};
 
     #[test]
     fn heads_of_any_width_turn_as_under_tensor_operations() {
         tch::manual_seed(1);
         for head_width in [6, 32, 64] {
             let draw = |shape: &[i64]| Tensor::randn(shape, tch::kind::FLOAT_CPU);
-            let turns = Turns::new(&Tensor::from_slice(&[0, 3, 17]), &draw(&[head_width / 2]));
+            let rotation = Rotation::new(&Tensor::from_slice(&[0, 3, 17]), &draw(&[head_width / 2]));
             let x = draw(&[3, 3 * head_width]);
-            let [ours, plain] = [Kernels::Cpu, Kernels::Plain].map(|it| turns.apply(it, &x, 2 * head_width as usize));
+            let (ours, plain) =
+                (rotate(&rotation, &x, 2 * head_width as usize), Reference.rotate(&rotation, &x, 2 * head_width));
             assert!(ours.allclose(&plain, 0.0, 1e-6, false), "{head_width}");
         }
     }
