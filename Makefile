@@ -30,14 +30,14 @@ stand-ins: $(BUILD_TOOLS)
 
 # These need torch with its CUDA libraries, but no GPU.
 check-gpu: build stand-ins .tools/peer/installed
-	cargo test $(CARGO_FLAGS) --test counting -- --ignored
+	cargo test $(CARGO_FLAGS) --test counting -- --ignored --nocapture
 	tests/gpu/rehearse.sh
 
 lint: $(BUILD_TOOLS) .tools/lint/installed
 	cargo fmt --all --check
 	cargo clippy $(CARGO_FLAGS) --all-targets -- --deny warnings
-	.tools/lint/bin/ruff format --check bench examples python tests/installed
-	.tools/lint/bin/ruff check bench examples python tests/installed
+	.tools/lint/bin/ruff format --check bench examples python tests/installed engine/tests
+	.tools/lint/bin/ruff check bench examples python tests/installed engine/tests
 	.tools/lint/bin/mypy bench examples python
 
 licences: .tools/deny/bin/cargo-deny
@@ -50,7 +50,7 @@ wheel: .tools/build/installed
 check-wheel: wheel
 	PYTHON=$(PYTHON) tests/installed/run.sh $(CURDIR)/dist/*.whl
 
-SMOL := --model HuggingFaceTB/SmolLM2-135M --jobs score queries robust train4 train32 pgd
+SMOL := --model HuggingFaceTB/SmolLM2-135M --jobs score queries robust train4 train16 pgd
 
 # BENCH holds options for bench/speed.py, such as BENCH="--model distilbert/distilgpt2".
 bench: build demo/test.jsonl .tools/peer/installed

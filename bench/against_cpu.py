@@ -1,5 +1,8 @@
 #!/usr/bin/env python3
-"""Runs every kind of job on a device and on the CPU, in the folder that random_world.py wrote, and compares them."""
+"""Runs every kind of job on a device and on the CPU, and compares them. Arguments: FOLDER MODEL DEVICE.
+
+The folder is one that random_world.py wrote, and the model one of its shapes.
+"""
 
 import sys
 from pathlib import Path
@@ -7,7 +10,7 @@ from pathlib import Path
 import lab
 
 SWEEP = """
-model = "distilgpt2"
+model = "MODEL"
 precision = "PRECISION"
 
 [tasks.reviews]
@@ -33,6 +36,15 @@ eval_every = 1
 pgd_steps = 2
 radius = 0.1
 ball = ["word", "sentence"]
+only = { attack = "clean", defence = "none" }
+
+# Packs too large to be one masked sequence, with dropout and without.
+[prefixes.large]
+method = "standard"
+batch = 48
+dropout = [false, true]
+max_steps = 3
+eval_every = 1
 only = { attack = "clean", defence = "none" }
 
 [attacks.textbugger]
@@ -63,33 +75,45 @@ CHECKS = {
     "robust probabilities": (CLEAN % "robust", 0.01, 0.03),
     "attacked accuracies": ("SELECT accuracy AS x FROM results WHERE attack <> 'clean' ORDER BY job", 0.15, 0.15),
 }
-KINDS = {"train", "time", "select", "collect", "attack", "evaluate", "choose"}
+KINDS = {"train", "time", "select", "collect", "attack", "evaluate", "choose", "explain"}
+PREFIXES = "SELECT prefix_file FROM costs ORDER BY job, variant"
 
 
-def run(folder: Path, name: str, device: str, precision: str) -> Path:
-    (folder / "check.toml").write_text(SWEEP.replace("PRECISION", precision))
+def run(folder: Path, model: str, name: str, device: str, precision: str) -> Path:
+    (folder / "check.toml").write_text(SWEEP.replace("PRECISION", precision).replace("MODEL", model))
     lab.run(folder / "check.toml", folder / name, "--device", device)
-    kinds = {row["kind"] for row in lab.query(folder / name, "SELECT kind FROM timings")}
-    if kinds != KINDS:
-        sys.exit(f"on {device}, no job of these kinds ran: {KINDS - kinds}")
+    if missing := KINDS - {row["kind"] for row in lab.query(folder / name, "SELECT kind FROM timings")}:
+        sys.exit(f"on {device}, no job of these kinds ran: {missing}")
     return folder / name
 
 
 def main() -> None:
-    folder, device = Path(sys.argv[1]), sys.argv[2]
-    reference, all_agree = run(folder, "reference", "cpu", "f32"), True
+    folder, model, device = Path(sys.argv[1]), sys.argv[2], sys.argv[3]
+    verdicts = []
+
+    def report(check: str, found: object, allowed: object, holds: bool) -> None:
+        verdicts.append(holds)
+        print(f"| {check} | {found} | {allowed} | {'ok' if holds else 'DIFFERS'} |", flush=True)
+
+    reference = run(folder, model, "reference", "cpu", "f32")
     print("| against the CPU in f32 | mean difference | allowed | |\n|---|--:|--:|---|")
     for column, precision in enumerate(["f32", "bf16"]):
-        checked = run(folder, precision, device, precision)
-        name = lab.query(checked, "SELECT device FROM timings")[0]["device"]
+        checked = run(folder, model, precision, device, precision)
+        (ran,) = lab.query(checked, "SELECT group_concat(DISTINCT backend) AS backends FROM timings")
+        fast = device.split(":")[0]
+        report(f"{precision}: the back end", ran["backends"], fast, ran["backends"] == fast)
+        for warning in lab.query(checked, "SELECT text FROM logs WHERE text LIKE '%failed its check%' LIMIT 1"):
+            report(warning["text"], "", "", False)
         for check, (sql, *allowed) in CHECKS.items():
             pairs = list(zip(lab.query(reference, sql), lab.query(checked, sql), strict=True))
             difference = sum(abs(a["x"] - b["x"]) for a, b in pairs) / len(pairs)
-            agrees = difference <= allowed[column]
-            all_agree &= agrees
-            verdict = "ok" if agrees else "DIFFERS"
-            print(f"| {name}, {precision}: {check} | {difference:.5f} | {allowed[column]} | {verdict} |", flush=True)
-    sys.exit(0 if all_agree else 1)
+            report(f"{precision}: {check}", f"{difference:.5f}", allowed[column], difference <= allowed[column])
+
+    # A prefix's file is named by its content.
+    first, second = (lab.query(it, PREFIXES) for it in [checked, run(folder, model, "again", device, "bf16")])
+    changed = sum(a != b for a, b in zip(first, second, strict=True))
+    report(f"bf16: of {len(first)} prefixes, those that a second run changes by a bit", changed, 0, changed == 0)
+    sys.exit(0 if all(verdicts) else 1)
 
 
 if __name__ == "__main__":

@@ -3,17 +3,21 @@
 import json
 import os
 import subprocess
+import time
 from pathlib import Path
 from typing import Any
 
 BINARIES = Path(os.environ.get("PREFIXLAB_BIN", Path(__file__).resolve().parent.parent / "target/release"))
+# The time, in seconds since 1970, at which any program that is still running is stopped.
+DEADLINE = os.environ.get("BENCH_DEADLINE")
 
 Row = dict[str, Any]
 
 
 def output_of(*command: object, variables: dict[str, str] | None = None) -> str:
-    environment = os.environ | (variables or {})
-    done = subprocess.run([str(part) for part in command], env=environment, capture_output=True, text=True, check=False)
+    environment, left = os.environ | (variables or {}), float(DEADLINE) - time.time() if DEADLINE else None
+    words = [str(part) for part in command]
+    done = subprocess.run(words, env=environment, timeout=left, capture_output=True, text=True, check=False)
     if done.returncode != 0:
         raise SystemExit(f"{command[0]} ended with status {done.returncode}:\n{done.stderr}")
     return done.stdout

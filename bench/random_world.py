@@ -9,9 +9,10 @@ from pathlib import Path
 import lab
 import torch
 from tokenizers import ByteLevelBPETokenizer
-from transformers import GPT2Config, GPT2LMHeadModel, GPT2TokenizerFast
+from transformers import GPT2Config, GPT2LMHeadModel, GPT2TokenizerFast, logging
 
 SHAPES = {
+    "tiny": {"n_layer": 2, "n_head": 2, "n_embd": 32, "vocab_size": 4096, "initializer_range": 0.1, "eos_token_id": 0},
     "distilgpt2": {"n_layer": 6, "n_head": 12, "n_embd": 768},
     "gpt2-medium": {"n_layer": 24, "n_head": 16, "n_embd": 1024},
 }
@@ -29,10 +30,12 @@ def reviews(count: int, fillers: list[str], draw: random.Random) -> list[lab.Row
 
 
 def main() -> None:
+    logging.disable_progress_bar()
+    logging.set_verbosity_error()
     folder, draw = Path(sys.argv[1]), random.Random(1)
     fillers = ["".join(draw.choices(string.ascii_lowercase, k=draw.randint(2, 7))) for _ in range(1000)]
     splits = {"train": reviews(1024, fillers, draw), "dev": reviews(32, fillers, draw)}
-    splits["test"] = reviews(256, fillers, draw)
+    splits["test"] = reviews(2048, fillers, draw)
     for name, rows in splits.items():
         lab.write_rows(folder / f"{name}.jsonl", rows)
 

@@ -5,6 +5,7 @@ import argparse
 import json
 import math
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -131,8 +132,10 @@ class Bench:
             return None
         args, dtype = self.args, {"bf16": "bfloat16", "f32": "float32"}[self.args.precision]
         common = ["--tuned", "--dtype", dtype, "--model", args.model, "--data", args.data, "--device", args.device]
-        task = ["--rows", job.rows, "--question", args.question, "--labels", *self.labels]
-        command = [sys.executable, Path(__file__).with_name("peer.py"), *job.peer.split(), *common, *task]
+        task = ["--labels", *self.labels, "--rows", job.rows, "--question", args.question]
+        # A GPU wants larger batches than the peer's default. A job's own batch comes later, and wins.
+        common += [] if args.device == "cpu" else ["--batch", 128]
+        command = [sys.executable, Path(__file__).with_name("peer.py"), *common, *task, *job.peer.split()]
         variants = [{}] if args.device == "cpu" else GPU_PEER_VARIANTS
         runs = [json.loads(lab.output_of(*command, variables=variables).splitlines()[-1]) for variables in variants]
         best = min(runs, key=lambda run: run["seconds"])
@@ -202,12 +205,16 @@ def main() -> None:
         bench = Bench(args, Path(folder))
         ceiling = product_speed(args.device, args.precision, bench.config.hidden_size)
         print(
-            f"{args.model}, {args.data}, {args.device}, {args.precision}; products reach {ceiling / 1e9:.0f} GFLOP/s\n"
+            f"{Path(args.model).name}, {args.data.name}, {args.device}, {args.precision}; products reach {ceiling / 1e9:.0f} GFLOP/s\n"
         )
         print(f"| job | {' | '.join(COLUMNS)} |\n|---|{'--:|' * len(COLUMNS)}")
         for job in (job for job in JOBS if job.name in args.jobs):
             job = replace(job, rows=min(max(2, round(job.rows * args.scale)), len(bench.rows)))
-            pairs = [(bench.ours(job), bench.peer(job)) for _ in range(args.repeats)]
+            try:
+                pairs = [(bench.ours(job), bench.peer(job)) for _ in range(args.repeats)]
+            except subprocess.TimeoutExpired:
+                print(f"\nTime ran out at `{job.name}`. Name the jobs that are missing with --jobs.")
+                return
             ours, peers = median([pair[0] for pair in pairs]), [pair[1] for pair in pairs if pair[1]]
             flops = bench.product_flops(job, ours.tokens)
             share = f"{flops / ceiling / ours.seconds:.0%}" if flops else ""

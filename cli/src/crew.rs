@@ -51,7 +51,7 @@ impl Crew {
         let precision = prepared.precision.unwrap_or(first.precision);
         let fits = |node: &Node| {
             self.devices.iter().any(|it| {
-                let (device, memory_bytes) = (&it.kind(self.threads), it.memory_bytes);
+                let (device, memory_bytes) = (&it.kind(self.threads), it.usable_bytes());
                 node.needs.are_met_by(Means { device, is_gpu: it.is_gpu(), memory_bytes, allows_commands }, precision)
             })
         };
@@ -63,7 +63,7 @@ impl Crew {
              the model, or use `serve` with other workers",
             needs.describe(first.is_gpu(), precision),
             self.kind(),
-            first.memory_bytes as f64 / 1e9
+            first.usable_bytes() as f64 / 1e9
         )
     }
 

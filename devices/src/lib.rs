@@ -68,6 +68,11 @@ impl Device {
         self.slot != Slot::Cpu
     }
 
+    /// What jobs can have with nothing else running. A worker's own CUDA context takes some of a GPU.
+    pub fn usable_bytes(&self) -> u64 {
+        self.memory_bytes - if self.is_gpu() { (self.memory_bytes / 8).min(1 << 30) } else { 0 }
+    }
+
     /// What decides its speed: the name, and for a CPU the threads in use.
     pub fn kind(&self, threads: usize) -> String {
         match self.slot {

@@ -280,10 +280,11 @@ impl Model {
     /// The tokens at which a pack is closed. They follow from the model and the kind of device, since they change results
     /// by rounding.
     pub fn pack_tokens(&self, purpose: Purpose) -> usize {
-        self.runtime.pack_tokens.unwrap_or_else(|| match purpose {
-            _ if !self.runtime.device.is_cuda() => memory::CPU_PACK_TOKENS,
-            Purpose::Scoring => memory::GPU_PACK_TOKENS,
-            _ => self.config.shape().gradient_pack_tokens(self.precision),
+        self.runtime.pack_tokens.unwrap_or_else(|| match (self.runtime.device.is_cuda(), purpose == Purpose::Scoring) {
+            (false, true) => memory::CPU_PACK_TOKENS,
+            (false, false) => memory::CPU_GRADIENT_PACK_TOKENS,
+            (true, true) => memory::GPU_PACK_TOKENS,
+            (true, false) => self.config.shape().gradient_pack_tokens(self.precision),
         })
     }
 

@@ -7,7 +7,6 @@ use crate::thrown::caught;
 use anyhow::{Context, Result, bail, ensure};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY};
 use prefixlab_devices::{Precision, Slot, proc_bytes};
-use prefixlab_experiment::memory::CPU_PACK_TOKENS;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 use tch::{Device, Kind, Tensor};
@@ -72,7 +71,7 @@ impl Runtime {
 
     /// The operations per second of a product like a model's, as the median over a fifth of a second.
     pub fn product_speed(&self, precision: Precision) -> f64 {
-        let (rows, inputs, outputs) = (CPU_PACK_TOKENS as i64, 1024, 2048);
+        let (rows, inputs, outputs) = (512, 1024, 2048);
         let [x, weight] = [rows, outputs].map(|rows| Tensor::randn([rows, inputs], (kind(precision), self.device)));
         let layer = self.backend.lay_out(weight, None);
         let mut times = Vec::new();

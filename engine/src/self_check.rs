@@ -17,7 +17,7 @@ use crate::tensors::{download, gaussian_like, gradient, upload};
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 use prefixlab_devices::Precision;
-use prefixlab_experiment::memory::{CHECKED_BLOCKS, CHECKED_TOKENS, CPU_PACK_TOKENS};
+use prefixlab_experiment::memory::{CHECKED_BLOCKS, CHECKED_TOKENS};
 use prefixlab_experiment::random::stream;
 use rand::RngExt;
 use tch::{Kind, Tensor};
@@ -50,7 +50,7 @@ pub fn check(model: &mut Model) -> Result<Vec<Agreement>> {
     let runtime = model.runtime;
     runtime.backend.start(runtime.device);
     // The reference pads, and would take far more memory than a job does in packs of the same size.
-    model.runtime = Runtime { backend: &Reference, pack_tokens: Some(CPU_PACK_TOKENS), ..runtime };
+    model.runtime = Runtime { backend: &Reference, pack_tokens: Some(CHECKED_TOKENS / 3), ..runtime };
     let contexts = some_contexts(model);
     let expected = results(model, &contexts);
     model.runtime = Runtime { pack_tokens: Some(2 * CHECKED_TOKENS), ..runtime };

@@ -3,9 +3,10 @@
 
 use prefixlab_devices::Precision;
 
-pub const CPU_PACK_TOKENS: usize = 512;
-/// For a pass with no gradient, which keeps nothing from block to block.
+/// The tokens at which a pack is closed, in a pass with no gradient, which keeps nothing from block to block.
+pub const CPU_PACK_TOKENS: usize = 1024;
 pub const GPU_PACK_TOKENS: usize = 8192;
+pub const CPU_GRADIENT_PACK_TOKENS: usize = 512;
 /// A GPU's pack has at most so many keys for each token that it may have.
 pub const KEYS_PER_TOKEN: usize = 8;
 /// The logits of the whole vocabulary are formed for so many rows at a time.

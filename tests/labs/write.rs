@@ -1,6 +1,6 @@
 //! Writes a lab in today's format, from generated text, and beside it what its views hold.
 //!
-//! `cargo run --release --example write_lab tests/labs/2`
+//! `cargo run --release --example write_lab tests/labs/3`
 
 use prefixlab_experiment::artifacts::Artifacts;
 use prefixlab_models::tiny::{self, Tiny};

@@ -1,6 +1,7 @@
 //! What the end-to-end tests share: a project folder with a tiny model, real processes, and stand-ins.
 
 pub mod browser;
+pub mod gpu;
 pub mod http;
 mod process;
 mod project;

@@ -108,15 +108,13 @@ impl Runner {
         // The plan says what its jobs need, but only the job itself can be trusted on this.
         ensure!(self.allows_commands || !spec.reaches_outside(), "this worker was started without --allow-commands");
         let (inputs, precision) = (named_from_wire(&assignment.inputs)?, assignment.precision.parse()?);
-        self.load_model(&inputs, precision, attempt)?;
+        let no_room = "out of memory; use a device with more memory, or a smaller model";
+        with_remedy(no_room, || self.load_model(&inputs, precision, attempt))?;
 
         let checkpoint = assignment.checkpoint.as_deref().map(str::parse).transpose()?;
         let loaded = self.loaded.as_ref().filter(|_| Loaded::files_in(&inputs).is_some());
         let mut job = Job::new(attempt, &self.transfer, &inputs, loaded, checkpoint);
-        match caught(|| jobs::run(&spec, &mut job)) {
-            Err(error) if is_out_of_memory(&error) => return Err(error.context(jobs::memory_remedy(&spec))),
-            ran => ran?,
-        }
+        with_remedy(jobs::memory_remedy(&spec), || jobs::run(&spec, &mut job))?;
         self.runtime.synchronize();
         let measures = job.measures(started);
         self.warning.take().into_iter().for_each(|warning| job.report.warn(warning));
@@ -156,6 +154,11 @@ impl Runner {
         loaded.model.runtime.pack_tokens = pack_tokens.map(usize::from);
         Ok(())
     }
+}
+
+/// `remedy` is for when `work` runs out of memory.
+fn with_remedy(remedy: &'static str, work: impl FnOnce() -> Result<()>) -> Result<()> {
+    caught(work).map_err(|error| if is_out_of_memory(&error) { error.context(remedy) } else { error })
 }
 
 fn is_out_of_memory(error: &anyhow::Error) -> bool {

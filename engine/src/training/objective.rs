@@ -112,6 +112,7 @@ impl Objective<'_> {
 
     /// A pack's part of each prefix's loss.
     fn losses(&self, last_state: &Tensor, targets: &Targets) -> Tensor {
+        let last_state = &last_state.narrow(0, 0, targets.classes.size()[0]);
         let logits = match self.training.loss {
             Loss::Labels => self.classifier.logits_at(last_state),
             Loss::Vocabulary => self.classifier.model.centred_vocabulary_logits(last_state),
@@ -122,7 +123,9 @@ impl Objective<'_> {
     }
 
     fn targets(&self, layout: &Layout, prefixes: usize, stage: &mut Stage) -> Targets {
-        let reads = layout.rows(Asking::Reads);
+        // On a GPU the padding stays, with no weight, so that a graph serves more packs.
+        let on_a_gpu = self.classifier.model.runtime.device.is_cuda();
+        let reads = if on_a_gpu { layout.rows(Asking::Reads) } else { layout.used_rows(Asking::Reads) };
         let (mut classes, mut weights) = (vec![0; reads], vec![0.0; reads * prefixes]);
         for span in layout.spans.iter() {
             let draw = &self.draws[span.sequence];

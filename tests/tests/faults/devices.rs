@@ -1,5 +1,6 @@
 use super::*;
 use prefixlab_models::tiny::Tiny;
+use prefixlab_tests::gpu::stand_in;
 use serde_json::json;
 
 #[test]
@@ -21,7 +22,7 @@ fn memory_levels_off_over_twenty_jobs_that_finish_or_are_cancelled() {
 }
 
 #[test]
-fn running_out_of_memory_cuts_packs_or_names_the_setting_and_the_next_job_runs() {
+fn running_out_of_memory_names_the_setting_to_lower_and_the_next_job_runs() {
     let project = Project::default();
     // A token's activations take 260 kB in each block.
     Tiny { inner: 65536, width: 16, ..Tiny::default() }.write(&project.path("model")).unwrap();
@@ -41,12 +42,11 @@ fn running_out_of_memory_cuts_packs_or_names_the_setting_and_the_next_job_runs()
     project.write_rows("test.jsonl", &prefixlab_models::tiny::reviews(160, 3));
     project.sweep(&format!("{tables}batch = 40\n[defences.robust-prefix]\nlr = 0.1\nsteps = 1\nbatch = [160, 2]"));
     in_f32();
-    let printed = project.expect(1, "submit s.toml --wait");
-    assert!(
-        printed.err.contains("packs were cut from 512 to") && printed.err.contains("lower the defence's `batch`"),
-        "{}",
-        printed.err
-    );
+    let printed = project.expect(1, "submit s.toml --wait").err;
+    assert!(printed.contains("out of memory; lower `pack_tokens`"), "{printed}");
+    project.edit("s.toml", "precision", "pack_tokens = 128\nprecision");
+    let printed = project.expect(1, "submit s.toml --wait").err;
+    assert!(printed.contains("lower the defence's `batch`"), "{printed}");
     assert_eq!(
         project.query("SELECT variant, settings ->> '$.prefix.batch' FROM results"),
         json!([["", 40], ["robust-prefix.batch=2", 40]])
@@ -58,7 +58,8 @@ fn running_out_of_memory_cuts_packs_or_names_the_setting_and_the_next_job_runs()
 fn only_visible_gpus_are_used_and_a_missing_one_is_an_error() {
     let project = Project::default();
     project.sweep("[prefixes.standard]\nmax_steps = 5");
-    project.library("cuda_driver.c", "libcuda.so.1");
+    // Only the driver, so that no worker can start on these GPUs.
+    std::fs::copy(stand_in("computing/libcuda.so.1"), project.path("libcuda.so.1")).unwrap();
     let with = |visible: &str, options: &str| {
         let mut command = project.command(&format!("run s.toml {options}"));
         Project::output(command.env("LD_LIBRARY_PATH", project.path("")).env("CUDA_VISIBLE_DEVICES", visible))

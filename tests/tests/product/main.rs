@@ -5,6 +5,7 @@ mod commands;
 mod defences;
 mod docs;
 mod explain;
+mod gpu;
 mod labs;
 mod own_data;
 mod pages;

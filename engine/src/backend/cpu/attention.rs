@@ -27,6 +27,7 @@ impl Attention for Unpadded {
             asking: self.asking,
             heads: self.heads,
             inputs: [queries, keys_values, contexts].map(Tensor::detach),
+            reaches_tokens: queries.requires_grad() || keys_values.requires_grad(),
             dropout: weighting.dropout.map(|it| (it.table.view([1, -1]), download(&it.starts), it.stride)),
         };
         for_kind!(queries.kind(), run(call, [queries, keys_values, contexts]))
@@ -43,6 +44,8 @@ struct Call {
     asking: Asking,
     heads: usize,
     inputs: [Tensor; 3],
+    /// Whether the tokens want a gradient. In the first block often only the contexts do.
+    reaches_tokens: bool,
     dropout: Option<(Tensor, Vec<i64>, usize)>,
 }
 
@@ -61,6 +64,7 @@ struct Inputs<'a, T> {
 }
 
 struct Gradients<'a, T> {
+    reaches_tokens: bool,
     output: Rows<'a, T>,
     queries: Rows<'a, T>,
     keys_values: Rows<'a, T>,
@@ -111,13 +115,17 @@ impl Call {
         ];
         let gradient = gradient.contiguous();
         let gradients = Gradients {
+            reaches_tokens: self.reaches_tokens,
             output: Rows::of(&gradient),
             queries: Rows::of(&results[0]),
             keys_values: Rows::of(&results[1]),
             contexts: Rows::of(&results[2]),
         };
         parallel_for(self.heads, 1, |heads| backward(&inputs, &gradients, heads));
-        for by_head in results[1..].iter_mut().filter(|_| inputs.group > 1) {
+        if !self.reaches_tokens {
+            results[..2].fill_with(Tensor::new);
+        }
+        for by_head in results[1..].iter_mut().filter(|result| inputs.group > 1 && result.defined()) {
             let by_group = by_head.unflatten(1, [-1, inputs.group as i64, inputs.head_width as i64]);
             *by_head = by_group.sum_dim_intlist(2, false, by_head.kind()).flatten(1, -1);
         }
@@ -343,6 +351,9 @@ fn backward<T: Number>(inputs: &Inputs<T>, gradients: &Gradients<T>, heads: Rang
         for span in inputs.spans.iter().rev() {
             head.load(span, kept);
             kept = span.shared_keys;
+            // Sums go a block of keys at a time, and all that get one must be cleared again.
+            let of_context = span.context.len().max(1).next_multiple_of(BLOCK).min(span.keys());
+            let wanted_keys = if gradients.reaches_tokens { span.keys() } else { of_context };
             for first in span.queries(inputs.asking).step_by(LANES) {
                 let keys = head.weigh(span, first);
                 let (rows, columns) = (head.queries.rows.clone(), head.columns(0));
@@ -359,11 +370,13 @@ fn backward<T: Number>(inputs: &Inputs<T>, gradients: &Gradients<T>, heads: Rang
                     *g = lanes(|i| w[i] * (g[i] - mean[i]) * scale);
                 }
                 head.drop_out(keys);
-                head.queries.scatter(&at_scores, keys, &mut at_memory[0]);
-                at_output.scatter(&head.weights, keys, &mut at_memory[1]);
-                gather(&at_scores[..keys], &head.keys, &mut head.mixed, &gradients.queries, rows, columns);
+                head.queries.scatter(&at_scores, keys.min(wanted_keys), &mut at_memory[0]);
+                at_output.scatter(&head.weights, keys.min(wanted_keys), &mut at_memory[1]);
+                if gradients.reaches_tokens {
+                    gather(&at_scores[..keys], &head.keys, &mut head.mixed, &gradients.queries, rows, columns);
+                }
             }
-            for key in span.shared_keys..span.keys() {
+            for key in span.shared_keys..wanted_keys {
                 for (half, sums) in at_memory.iter_mut().enumerate() {
                     let (sum, columns) = (sums.row(key), head.columns(half));
                     // SAFETY: the columns are those of a head that only this thread has.
