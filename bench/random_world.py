@@ -12,7 +12,7 @@ from tokenizers import ByteLevelBPETokenizer
 from transformers import GPT2Config, GPT2LMHeadModel, GPT2TokenizerFast, logging
 
 SHAPES = {
-    "tiny": {"n_layer": 2, "n_head": 2, "n_embd": 32, "vocab_size": 4096, "initializer_range": 0.1, "eos_token_id": 0},
+    "tiny": {"n_layer": 2, "n_head": 2, "n_embd": 32},
     "distilgpt2": {"n_layer": 6, "n_head": 12, "n_embd": 768},
     "gpt2-medium": {"n_layer": 24, "n_head": 16, "n_embd": 1024},
 }

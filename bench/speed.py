@@ -27,9 +27,16 @@ FROM_FILE = '[prefixes.file]\npath = "prefix.safetensors"\n'
 ONE_EPOCH = "epochs = 1\neval_every = 1000000\ntogether = true\n"
 # prefixlab's default.
 ROBUST_BATCH = 64
-COLUMNS = ["rows", "prefixlab", "tuned peer", "speed-up", "in the model", "share of product speed", "peak memory", "peer's"]
-# On a GPU the peer is timed both ways, and its best is shown. cuDNN's attention makes a plan for each new shape.
-GPU_PEER_VARIANTS = [{}, {"TORCH_CUDNN_SDPA_DEPRIORITIZED": "1"}]
+COLUMNS = [
+    "rows",
+    "prefixlab",
+    "tuned peer",
+    "speed-up",
+    "in the model",
+    "share of product speed",
+    "peak memory",
+    "peer's",
+]
 
 
 @dataclass(frozen=True)
@@ -91,6 +98,7 @@ class Measured:
     peak_memory_bytes: int
     tokens: int = 0
     model_seconds: float | None = None
+    remark: str = ""
 
 
 class Bench:
@@ -136,10 +144,19 @@ class Bench:
         # A GPU wants larger batches than the peer's default. A job's own batch comes later, and wins.
         common += [] if args.device == "cpu" else ["--batch", 128]
         command = [sys.executable, Path(__file__).with_name("peer.py"), *common, *task, *job.peer.split()]
-        variants = [{}] if args.device == "cpu" else GPU_PEER_VARIANTS
-        runs = [json.loads(lab.output_of(*command, variables=variables).splitlines()[-1]) for variables in variants]
-        best = min(runs, key=lambda run: run["seconds"])
-        return Measured(best["seconds"], best["peak_memory_bytes"])
+
+        def run(variables: dict[str, str]) -> Measured:
+            found = json.loads(lab.output_of(*command, variables=variables).splitlines()[-1])
+            return Measured(found["seconds"], found["peak_memory_bytes"])
+
+        if args.device == "cpu":
+            return run({})
+        # cuDNN's attention is fast, but makes a plan for each new shape. The peer gets the better of both ways.
+        without_cudnn = run({"TORCH_CUDNN_SDPA_DEPRIORITIZED": "1"})
+        try:
+            return min(run({}), without_cudnn, key=lambda measured: measured.seconds)
+        except SystemExit:
+            return replace(without_cudnn, remark=" (it fails with cuDNN)")
 
     def product_flops(self, job: Job, tokens: int) -> float | None:
         """The operations in the blocks' matrix products, for the tokens that prefixlab computed."""
@@ -204,9 +221,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(args, Path(folder))
         ceiling = product_speed(args.device, args.precision, bench.config.hidden_size)
-        print(
-            f"{Path(args.model).name}, {args.data.name}, {args.device}, {args.precision}; products reach {ceiling / 1e9:.0f} GFLOP/s\n"
-        )
+        setup = ", ".join([Path(args.model).name, args.data.name, args.device, args.precision])
+        print(f"{setup}; products reach {ceiling / 1e9:.0f} GFLOP/s\n")
         print(f"| job | {' | '.join(COLUMNS)} |\n|---|{'--:|' * len(COLUMNS)}")
         for job in (job for job in JOBS if job.name in args.jobs):
             job = replace(job, rows=min(max(2, round(job.rows * args.scale)), len(bench.rows)))
@@ -221,7 +237,7 @@ def main() -> None:
             theirs, ratio, memory = "", "", ""
             if peers:
                 peer = median(peers)
-                theirs = f"{job.seeds} x " * (job.seeds > 1) + f"{peer.seconds:.2f} s"
+                theirs = f"{job.seeds} x " * (job.seeds > 1) + f"{peer.seconds:.3g} s{peer.remark}"
                 ratio, memory = (
                     f"{job.seeds * peer.seconds / ours.seconds:.2f}x",
                     f"{peer.peak_memory_bytes / 1e9:.1f} GB",
@@ -229,7 +245,7 @@ def main() -> None:
             cells = [
                 job.title,
                 str(job.rows),
-                f"{ours.seconds:.2f} s",
+                f"{ours.seconds:.3g} s",
                 theirs,
                 ratio,
                 f"{ours.model_seconds / ours.seconds:.1%}" if ours.model_seconds else "",

@@ -258,3 +258,18 @@ pub fn libtorch_version() -> String {
     // SAFETY: it is a string literal.
     unsafe { CStr::from_ptr(pl_version()) }.to_string_lossy().into()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tensors::gradient;
+    use crate::thrown::caught;
+
+    #[test]
+    fn a_panic_in_a_backward_closure_reaches_whichever_thread_differentiates() {
+        let x = Tensor::from(2f32).set_requires_grad(true);
+        let y = with_backward(x.detach() * 3, [&x], |_| panic!("no room for the gradient"));
+        let failure = std::thread::spawn(move || caught(|| Ok(gradient(&y, &x))).unwrap_err()).join().unwrap();
+        assert_eq!(failure.to_string(), "no room for the gradient");
+    }
+}

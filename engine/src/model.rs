@@ -5,7 +5,7 @@ use crate::backend::{Backend, Heads};
 use crate::blocks::{Block, Ends, Weights};
 use crate::dropout::{Dropout, Site, Tables};
 use crate::layers::{Linear, Norm, Rotation, Update};
-use crate::layout::{Asking, Purpose};
+use crate::layout::{Asking, Layout, Purpose};
 use crate::pack::Pack;
 use crate::runtime::Runtime;
 use crate::stage::Stage;
@@ -113,8 +113,12 @@ impl Model {
         }
     }
 
-    /// Drops the f32 copies of blocks that passes with `exact_blocks` have loaded.
-    pub fn drop_exact_blocks(&mut self) {
+    /// Drops the copies of weights that only some jobs need: blocks in f32, and on a GPU, which makes it again in no time,
+    /// the centred output layer.
+    pub fn drop_copies(&mut self) {
+        if self.runtime.device.is_cuda() {
+            self.head.take();
+        }
         if self.precision != Precision::F32 {
             self.blocks.iter_mut().for_each(|both| drop(both[Precision::F32 as usize].take()));
         }
@@ -153,24 +157,25 @@ impl Model {
         let contexts = contexts.to_kind(self.backend().context_kind(kind(finest))).unbind(1);
 
         let (mut states, mut keys_values, mut next) = (Vec::new(), Vec::new(), None);
-        for layer in 0.. {
-            let projected = next.as_ref().unwrap_or(&start.first);
-            keys_values.extend(pass.keep_keys_values.then(|| projected.keys_values.shallow_clone()));
-            let (x, update) = self.attend_and_feed_forward(layer, projected, &contexts[layer], pack, pass);
-            if layer + 1 == pass.depth {
-                let last = self.backend().add(&x, &update);
-                states.extend((layer < pass.kept_states).then(|| last.shallow_clone()));
-                return Output { last, states, keys_values };
-            }
-            let block = self.block(layer + 1, pass);
+        let mut run_block = |layer: usize, input: &Projected| {
+            keys_values.extend(pass.keep_keys_values.then(|| input.keys_values.shallow_clone()));
+            self.attend_and_feed_forward(layer, input, &contexts[layer], pack, pass)
+        };
+        // A block's last sum happens inside the next one's first norm.
+        for layer in 1..pass.depth {
+            let ((x, update), block) =
+                (run_block(layer - 1, next.as_ref().unwrap_or(&start.first)), self.block(layer, pass));
             let inputs = self.backend().add_norm(&x, update, &block.attention_norm, block.kind);
-            let residual = &next.insert(self.project(layer + 1, inputs, &start.rotations, pack, pass)).residual;
-            states.extend((layer < pass.kept_states).then(|| match asking(layer + 1, pass) {
+            let residual = &next.insert(self.project(layer, inputs, &start.rotations, pack, pass)).residual;
+            states.extend((layer <= pass.kept_states).then(|| match asking(layer, pass) {
                 Asking::All => pack.reads.apply(residual),
                 Asking::Reads => residual.shallow_clone(),
             }));
         }
-        unreachable!("the last block ends the pass")
+        let (x, update) = run_block(pass.depth - 1, next.as_ref().unwrap_or(&start.first));
+        let last = self.backend().add(&x, &update);
+        states.extend((pass.depth <= pass.kept_states).then(|| last.shallow_clone()));
+        Output { last, states, keys_values }
     }
 
     fn project(
@@ -288,9 +293,14 @@ impl Model {
         })
     }
 
-    /// Whether a gradient of so many rows through so many blocks is worth replaying as a graph.
-    pub fn is_worth_a_graph(&self, rows: usize, depth: usize) -> bool {
-        self.config.shape().is_worth_a_graph(self.precision, rows, depth)
+    /// Whether a gradient of these packs through so many blocks is worth replaying as a graph.
+    pub fn is_worth_a_graph(&self, layouts: &[Layout], depth: usize) -> bool {
+        let shape = self.config.shape();
+        let kept = layouts.iter().map(|layout| {
+            let dropout = if layout.purpose == Purpose::Dropout { shape.dropout_bytes(layout.most_keys()) } else { 0 };
+            layout.rows(Asking::All) * (shape.kept_bytes(self.precision) + dropout)
+        });
+        memory::is_worth_a_graph(depth * kept.sum::<usize>())
     }
 
     pub fn heads(&self) -> Heads {

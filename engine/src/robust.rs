@@ -110,9 +110,8 @@ impl<'a> RobustPrefix<'a> {
         let (model, pass, steps) = (self.classifier.model, self.pass, self.tuning.steps.0);
         let sequences = self.sequences(batches);
         let layouts = Layout::all(model, &sequences, Sharing::Starts, Purpose::Gradient).collect_vec();
-        let rows = layouts.iter().map(|layout| layout.rows(Asking::All)).sum();
         let mut graphs = self.graphs.borrow_mut();
-        let mut stage = graphs.stage(model.is_worth_a_graph(rows, pass.depth));
+        let mut stage = graphs.stage(model.is_worth_a_graph(&layouts, pass.depth));
 
         let in_given_order = stage_given_order(model, &layouts, &mut stage);
         let packs = layouts.into_iter().map(|layout| Pack::stage(model, layout, steps, &mut stage)).collect_vec();

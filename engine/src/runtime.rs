@@ -1,6 +1,6 @@
 //! The device that the engine computes on.
 
-use crate::backend::{Backend, Cpu, Cuda, Reference};
+use crate::backend::{Backend, Cpu, Cuda, Graph, Reference};
 use crate::bridge;
 use crate::tensors::kind;
 use crate::thrown::caught;
@@ -117,6 +117,7 @@ impl Runtime {
     /// Returns what earlier jobs freed, so that others can use it and it does not count towards the next job's peak.
     pub fn release_freed_memory(&self) {
         if self.device.is_cuda() {
+            Graph::release_pool();
             bridge::gpu_empty_cache();
         }
         // SAFETY: it has no preconditions.

@@ -41,12 +41,13 @@ pub struct Agreement {
 type Results = Vec<(&'static str, Vec<f32>)>;
 
 /// What rounding alone may cause.
-pub fn tolerance(precision: Precision) -> f64 {
+fn tolerance(precision: Precision) -> f64 {
     if precision == Precision::F32 { 0.002 } else { 0.05 }
 }
 
 /// Fails, or panics as libtorch does, unless the model's back end agrees with the reference.
 pub fn check(model: &mut Model) -> Result<Vec<Agreement>> {
+    ensure!(model.config.positions > CONTEXT_LENGTH, "the model has too few positions to be checked");
     let runtime = model.runtime;
     runtime.backend.start(runtime.device);
     // The reference pads, and would take far more memory than a job does in packs of the same size.
@@ -92,7 +93,8 @@ fn results(model: &Model, contexts: &Tensor) -> Results {
     };
     let [small_keys, small_values] = halves(&gradient_of(&small, false));
     let [large_keys, large_values] = halves(&gradient_of(&large, false));
-    let [first_replay, second_replay] = repeated_steps(model, contexts);
+    let [[small_replay, small_again], [large_replay, large_again]] =
+        [SMALL, 3 * SMALL].map(|tokens| repeated_steps(model, contexts, tokens));
     vec![
         ("the scores of a small pack", scores(model, &small, contexts)),
         ("the scores of a large pack", scores(model, &large, contexts)),
@@ -103,8 +105,10 @@ fn results(model: &Model, contexts: &Tensor) -> Results {
         ("a small pack's gradient under dropout", download(&gradient_of(&small, true))),
         ("a large pack's gradient under dropout", download(&gradient_of(&large[..large.len() - 1], true))),
         ("attention in f32", attention_in_f32(model, &large)),
-        ("a replayed step", first_replay),
-        ("that step on another input", second_replay),
+        ("a small pack's replayed step", small_replay),
+        ("a small pack's step, replayed on another input", small_again),
+        ("a larger pack's replayed step", large_replay),
+        ("a larger pack's step, replayed on another input", large_again),
     ]
 }
 
@@ -112,7 +116,7 @@ fn results(model: &Model, contexts: &Tensor) -> Results {
 /// before it does, and the last is the longest.
 fn texts(model: &Model, tokens: usize, seed: u64) -> Vec<Vec<u32>> {
     let (mut random, mut texts) = (stream(seed, "self-check", &[]), Vec::<Vec<u32>>::new());
-    let longest = (tokens / 6).min(LONGEST).min(model.config.positions.saturating_sub(CONTEXT_LENGTH)).max(1);
+    let longest = (tokens / 6).min(LONGEST).min(model.config.positions - CONTEXT_LENGTH);
     let mut left = tokens - longest;
     while left > 0 {
         let length = (2 + 7 * texts.len() % 19).min(longest).min(left);
@@ -189,12 +193,14 @@ fn attention_in_f32(model: &Model, texts: &[Vec<u32>]) -> Vec<f32> {
 
 /// Three steps of one shape on three inputs, as a training takes them: the first runs, and the others replay its graph.
 /// This gives how far each of those moves Adam's parameter, with an ε so large that the move follows the gradient.
-fn repeated_steps(model: &Model, contexts: &Tensor) -> [Vec<f32>; 2] {
+fn repeated_steps(model: &Model, contexts: &Tensor, tokens: usize) -> [Vec<f32>; 2] {
     const EPSILON: f64 = 1e6;
     let (mut graphs, trained) = (Graphs::new(model.runtime), Trained::new(contexts.zeros_like()));
     let [_, first, second] = [1, 2, 3].map(|number| {
         let mut stage = graphs.stage(true);
-        let texts = texts(model, SMALL, 2 + number as u64);
+        let mut texts = texts(model, tokens, 2 + number as u64);
+        // In another order they have other masks and offsets.
+        texts.rotate_left(number);
         let packs = packs(model, &texts, Sharing::Nothing, Purpose::Gradient, &mut stage);
         let step = Step::stage(&[(number, EPSILON * number as f64, EPSILON)], &mut stage).remove(0);
         let before = trained.value.detach().copy();

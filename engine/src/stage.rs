@@ -6,7 +6,7 @@
 use crate::backend::Graph;
 use crate::bridge;
 use crate::runtime::Runtime;
-use std::collections::HashMap;
+use std::{collections::HashMap, rc::Rc};
 use tch::{Device, Kind, Tensor, kind::Element};
 
 /// A shape's first step launches its kernels one by one, and its second is captured.
@@ -20,7 +20,7 @@ pub struct Graphs {
     /// One for each tensor that a step stages, in order.
     buffers: Vec<Tensor>,
     /// A shape that has come only once has no graph yet.
-    by_shape: HashMap<Vec<usize>, Option<Graph>>,
+    by_shape: HashMap<Vec<usize>, Option<Rc<Graph>>>,
 }
 
 impl Graphs {
@@ -94,7 +94,7 @@ impl Stage<'_> {
         match graphs.by_shape.get(&self.shape) {
             Some(Some(graph)) => graph.replay(),
             Some(None) => {
-                let graph = Graph::capture(graphs.by_shape.values().flatten().next(), body);
+                let graph = Graph::capture(body);
                 graph.replay();
                 graphs.by_shape.insert(self.shape.clone(), Some(graph));
             }
@@ -102,7 +102,6 @@ impl Stage<'_> {
                 if graphs.by_shape.len() == MOST_SHAPES {
                     graphs.runtime.synchronize();
                     graphs.by_shape.clear();
-                    graphs.runtime.release_freed_memory();
                 }
                 // The first run also loads the kernels and makes cuBLAS's plans, which a capture must not hold.
                 body();

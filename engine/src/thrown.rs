@@ -4,17 +4,17 @@ use anyhow::Result;
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-const SIGNS_OF_NO_MEMORY: [&str; 6] = [
-    "out of memory",
-    "can't allocate memory",
-    "bad_alloc",
-    // All that oneDNN says when it has no memory for a kernel.
-    "could not create a primitive",
+const SIGNS_OF_A_FULL_GPU: [&str; 4] = [
+    "CUDA out of memory",
+    "CUDA error: out of memory",
     // cuBLAS takes some memory past libtorch's allocator.
     "CUBLAS_STATUS_ALLOC_FAILED",
     // In a MIG slice, the allocator fails as it lists the GPU's processes for its message.
     "NVML_SUCCESS == r",
 ];
+/// The last is all that oneDNN says when it has no memory for a kernel.
+const SIGNS_OF_A_FULL_HOST: [&str; 4] =
+    ["out of memory", "can't allocate memory", "bad_alloc", "could not create a primitive"];
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
@@ -22,7 +22,11 @@ pub struct Thrown(pub String);
 
 impl Thrown {
     pub fn is_out_of_memory(&self) -> bool {
-        SIGNS_OF_NO_MEMORY.iter().any(|sign| self.0.contains(sign))
+        self.found_the_gpu_full() || SIGNS_OF_A_FULL_HOST.iter().any(|sign| self.0.contains(sign))
+    }
+
+    pub fn found_the_gpu_full(&self) -> bool {
+        SIGNS_OF_A_FULL_GPU.iter().any(|sign| self.0.contains(sign))
     }
 
     /// After such an error every later call on the GPU may fail too, and only a new process gets a new context.

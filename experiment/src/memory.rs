@@ -9,6 +9,8 @@ pub const GPU_PACK_TOKENS: usize = 8192;
 pub const CPU_GRADIENT_PACK_TOKENS: usize = 512;
 /// A GPU's pack has at most so many keys for each token that it may have.
 pub const KEYS_PER_TOKEN: usize = 8;
+/// Up to so many tokens, a GPU takes a pack for one sequence under a mask.
+pub const MASKED_TOKENS: usize = 1024;
 /// The logits of the whole vocabulary are formed for so many rows at a time.
 pub const VOCABULARY_ROWS: usize = 1024;
 /// A worker checks its GPU with a pack of so many tokens, through so many blocks.
@@ -40,7 +42,7 @@ pub struct Shape {
     pub has_dropout: bool,
 }
 
-fn bytes_of(precision: Precision) -> usize {
+pub fn bytes_of(precision: Precision) -> usize {
     if precision == Precision::Bf16 { 2 } else { F32 }
 }
 
@@ -57,6 +59,11 @@ impl Shape {
     /// The blocks, and in f32 the embeddings and the output layer.
     pub fn model_bytes(&self, precision: Precision) -> usize {
         self.layers * self.block_bytes(precision) + (2 - usize::from(self.is_tied)) * self.vocabulary * self.width * F32
+    }
+
+    /// Of one position of a prefix: a key and a value for every layer.
+    pub fn prefix_row_bytes(&self) -> usize {
+        self.layers * 2 * self.key_width * F32
     }
 
     /// The output layer once more, and the logits of `rows` rows with their softmax and its gradient.
@@ -88,10 +95,10 @@ impl Shape {
         let fitting = KEPT_BYTES / (self.layers * self.kept_bytes(precision));
         (fitting / LEAST_PACK_TOKENS * LEAST_PACK_TOKENS).clamp(LEAST_PACK_TOKENS, GPU_PACK_TOKENS)
     }
+}
 
-    /// A graph has memory of its own beside that of its first run. A pass that keeps more than a pack's worth is long
-    /// enough to hide its launches anyway.
-    pub fn is_worth_a_graph(&self, precision: Precision, rows: usize, blocks: usize) -> bool {
-        rows * blocks * self.kept_bytes(precision) <= KEPT_BYTES
-    }
+/// Whether a pass that keeps so much for its gradient is replayed. A graph has memory of its own beside that of its first
+/// run, and a pass that keeps more than a pack's worth is long enough to hide its launches anyway.
+pub fn is_worth_a_graph(kept_bytes: usize) -> bool {
+    kept_bytes <= KEPT_BYTES
 }

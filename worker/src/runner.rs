@@ -77,8 +77,8 @@ impl Runner {
     }
 
     fn failure(&mut self, attempt: &Attempt, error: &anyhow::Error) -> Ended {
-        let crowding =
-            is_out_of_memory(error).then(|| self.room.blame_others(attempt.assignment.memory_bytes)).flatten();
+        let is_full = error.downcast_ref().is_some_and(Thrown::found_the_gpu_full);
+        let crowding = is_full.then(|| self.room.blame_others(&attempt.assignment)).flatten();
         self.release_memory();
         Ended {
             attempt: attempt.id(),
@@ -92,7 +92,7 @@ impl Runner {
     /// Gives back all that the last job held but the model.
     fn release_memory(&mut self) {
         if self.last_job.take().is_some() {
-            self.loaded.iter_mut().for_each(|loaded| loaded.model.drop_exact_blocks());
+            self.loaded.iter_mut().for_each(|loaded| loaded.model.drop_copies());
             self.runtime.release_freed_memory();
         }
     }
@@ -158,9 +158,8 @@ impl Runner {
 
 /// `remedy` is for when `work` runs out of memory.
 fn with_remedy(remedy: &'static str, work: impl FnOnce() -> Result<()>) -> Result<()> {
-    caught(work).map_err(|error| if is_out_of_memory(&error) { error.context(remedy) } else { error })
-}
-
-fn is_out_of_memory(error: &anyhow::Error) -> bool {
-    error.downcast_ref().is_some_and(Thrown::is_out_of_memory)
+    caught(work).map_err(|error| match error.downcast_ref() {
+        Some(thrown) if Thrown::is_out_of_memory(thrown) => error.context(remedy),
+        _ => error,
+    })
 }

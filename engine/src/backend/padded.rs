@@ -9,7 +9,7 @@ use tch::{Kind, Tensor};
 
 /// Every sequence is padded to the longest, so one long text must not join many short ones.
 pub fn admits(extent: Extent, pack_tokens: usize) -> bool {
-    extent.sequences * extent.most_keys * extent.most_keys.max(64) <= 256 * pack_tokens
+    extent.sequences * extent.most_keys * extent.most_keys.max(64) <= pack_tokens.saturating_mul(256)
 }
 
 pub struct Padded {
@@ -71,7 +71,7 @@ impl Attention for Padded {
         }
         if let Some(dropout) = weighting.dropout {
             let starts = self.queries.apply(&dropout.starts);
-            weights = weights * by_sequence(dropout.factors(&starts, heads, most_keys));
+            weights = &weights * by_sequence(dropout.factors(&starts, heads, most_keys));
         }
         let mixed = weights.matmul(&values).transpose(1, 2).reshape([-1, heads * head_width]);
         self.places.apply(&mixed).to_kind(queries.kind())

@@ -86,7 +86,7 @@ impl Objective<'_> {
     fn add_pack(&self, layout: Layout, sums: &mut Sums) {
         let (model, Training { adversary, dropout, .. }) = (self.classifier.model, self.training);
         let passes = 1 + adversary.map_or(0, |pgd| pgd.pgd_steps);
-        let mut stage = sums.graphs.stage(model.is_worth_a_graph(layout.rows(Asking::All), model.config.layers));
+        let mut stage = sums.graphs.stage(model.is_worth_a_graph(std::slice::from_ref(&layout), model.config.layers));
         let pack = Pack::stage(model, layout, passes, &mut stage);
         let targets = self.targets(&pack.layout, sums.losses.numel(), &mut stage);
         let seed = |sequence: usize| self.draws[sequence].seed;

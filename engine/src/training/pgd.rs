@@ -69,7 +69,7 @@ impl Adversary {
         for round in 1..=pgd.pgd_steps {
             let probe = eta.detach().set_requires_grad(true);
             let g = gradient(&loss(&probe, round), &probe) * &self.is_text;
-            eta = eta + &g * (pgd.pgd_step_size / norm(&g));
+            eta = &eta + &g * (pgd.pgd_step_size / norm(&g));
             eta = &eta * (pgd.radius / norm(&eta)).clamp_max(1.0);
         }
         eta

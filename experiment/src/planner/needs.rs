@@ -4,10 +4,13 @@ use super::ModelFiles;
 use super::setting::{Setting, Split, SplitTokens};
 use crate::guard::Guard;
 use crate::job::Spec;
-use crate::memory::{CHECKED_BLOCKS, CHECKED_TOKENS, GPU_PACK_TOKENS, Shape, VOCABULARY_ROWS};
+use crate::memory::{
+    CHECKED_BLOCKS, CHECKED_TOKENS, GPU_PACK_TOKENS, MASKED_TOKENS, Shape, VOCABULARY_ROWS, bytes_of, is_worth_a_graph,
+};
 use crate::methods::{Loss, NETWORK_WIDTH, Parameters, Task, Training};
 use crate::plan::Needs;
 use crate::rows::Example;
+use crate::sweep::prefix::DEFAULT_LENGTH;
 use anyhow::Result;
 use itertools::Itertools;
 use prefixlab_devices::Precision;
@@ -43,6 +46,10 @@ impl Tokens {
     /// In the largest pack that `rows` rows make, where packs are closed at `limit`.
     fn in_a_pack(self, rows: usize, limit: usize) -> usize {
         self.in_a_batch(rows).min(limit.max(self.longest))
+    }
+
+    fn rows_in(self, tokens: usize) -> usize {
+        tokens.div_ceil(self.mean.max(1))
     }
 
     /// In a batch that holds the longest row.
@@ -114,11 +121,9 @@ impl Estimate<'_> {
         tokens * (blocks * self.shape.kept_bytes(self.precision) + self.shape.working_bytes(self.precision))
     }
 
-    /// The memory of graphs, whose many shapes leave gaps in it, stands beside that of all other work. Without graphs the
-    /// two take turns.
-    fn beside(&self, step: usize, tokens: usize, blocks: usize, other: usize) -> usize {
-        let graph = if self.shape.is_worth_a_graph(self.precision, tokens, blocks) { step * 3 / 2 } else { 0 };
-        graph + step.max(other)
+    /// The copies of a prefix that `rows` rows attend to, beyond those that [`Shape::kept_bytes`] allows for.
+    fn long_prefix(&self, rows: usize, length: usize, blocks: usize) -> usize {
+        rows * length.saturating_sub(DEFAULT_LENGTH) * blocks * 2 * self.shape.key_width * bytes_of(self.precision)
     }
 
     /// `trainings` share their passes. `looks` is what scoring the dev rows takes.
@@ -126,26 +131,44 @@ impl Estimate<'_> {
         let Estimate { setting, shape, precision } = *self;
         let (rows, tokens) = (trainings.iter().map(|training| training.batch).sum(), setting.tokens.train);
         let in_pack = Tokens { rows, ..tokens }.in_a_pack(rows, self.gradient_pack());
-        let mut step = self.gradient(in_pack, shape.layers);
+        let length = trainings.iter().map(|training| training.length).max().unwrap_or(0);
+        let mut step =
+            self.gradient(in_pack, shape.layers) + self.long_prefix(tokens.rows_in(in_pack), length, shape.layers);
         if trainings.iter().any(|training| training.dropout) {
-            step += in_pack * shape.layers * shape.dropout_bytes(tokens.longest.max(in_pack.min(1024) / 2));
+            // A small pack is one sequence, whose weights are in half the bytes.
+            let keys = if in_pack <= MASKED_TOKENS { in_pack / 2 } else { tokens.longest + length };
+            step += in_pack * shape.layers * shape.dropout_bytes(keys);
         }
         let needs_head = !setting.reads_whole_labels && trainings.iter().any(|it| it.loss == Loss::Vocabulary);
         let head = if needs_head { shape.vocabulary_bytes(precision, 2 * rows) } else { 0 };
         // The network's last layer, Adam's two moments of it, and its gradient.
         let networks = trainings.iter().filter(|training| training.parameters == Parameters::Network).count();
-        let layer = NETWORK_WIDTH * shape.layers * 2 * shape.key_width * size_of::<f32>();
-        let optimisers = if networks > 0 { (3 * networks + 2) * layer } else { 0 };
-        head + optimisers + self.beside(step, in_pack, shape.layers, looks)
+        let optimisers = if networks > 0 { (3 * networks + 2) * NETWORK_WIDTH * shape.prefix_row_bytes() } else { 0 };
+        head + optimisers + with_graphs(step, looks)
     }
 
     /// All the packs of a batch are differentiated at once, and small batches tune side by side.
     fn tuning(&self, tokens: Tokens, batch: usize, scoring: usize) -> usize {
-        let variants = self.setting.sweep.defences.iter().flat_map(|table| &table.variants);
-        let blocks = variants.filter_map(|it| Some(it.keys.robust()?.collection.blocks.0)).max().unwrap_or(0);
+        let sweep = self.setting.sweep;
+        let defences = sweep.defences.iter().flat_map(|table| &table.variants);
+        let blocks = defences.filter_map(|it| Some(it.keys.robust()?.collection.blocks.0)).max().unwrap_or(0);
+        let prefixes = sweep.prefixes.iter().flat_map(|prefix| &prefix.table.variants);
+        let length = prefixes.map(|it| it.keys.length().unwrap_or(DEFAULT_LENGTH)).max().unwrap_or(0);
+
         let in_step = tokens.in_a_batch(batch).max(tokens.in_a_pack(tokens.rows, self.gradient_pack()));
+        let rows = tokens.rows_in(in_step);
         // The last block keeps little but its keys and values.
         let kept = in_step * (2 * blocks).saturating_sub(1) * self.shape.kept_bytes(self.precision) / 2;
-        self.beside(kept + self.gradient(tokens.in_a_pack(batch, self.gradient_pack()), 0), in_step, blocks, scoring)
+        let step = kept
+            + self.long_prefix(rows, length, blocks)
+            + self.gradient(tokens.in_a_pack(batch, self.gradient_pack()), 0);
+        // Each batch has a whole prefix of its own, and a rounded copy of that while it is classified.
+        rows.div_ceil(batch) * length * self.shape.prefix_row_bytes() * 3 / 2 + with_graphs(step, scoring)
     }
+}
+
+/// The memory of graphs, whose many shapes leave gaps in it, stands beside that of all other work. Without graphs a step
+/// and the other work take turns.
+fn with_graphs(step: usize, other: usize) -> usize {
+    step.max(other) + if is_worth_a_graph(step) { step * 3 / 2 } else { 0 }
 }

@@ -25,6 +25,16 @@ pub enum PrefixKeys {
     File(FileKeys),
 }
 
+pub const DEFAULT_LENGTH: usize = 10;
+
+impl PrefixKeys {
+    /// Where the sweep says it.
+    pub fn length(&self) -> Option<usize> {
+        let PrefixKeys::Trained(keys) = self else { return None };
+        keys.length.map(|length| length.0)
+    }
+}
+
 #[derive(Debug, Deserialize, JsonSchema)]
 pub struct FileKeys {
     /// A PEFT adapter's folder, or a safetensors file.
@@ -152,7 +162,7 @@ impl TrainingKeys {
         let batch = self.batch.map_or(recipe.pick(16, (rows / 1500).max(4)), |batch| batch.0);
         let default_epochs = self.max_steps.is_none().then(|| recipe.pick(5, 100));
         Training {
-            length: self.length.map_or(10, |length| length.0),
+            length: self.length.map_or(DEFAULT_LENGTH, |length| length.0),
             answer: self.answer.unwrap_or_default(),
             parameters: self.parameters(),
             start: self.start.unwrap_or(match self.parameters() {

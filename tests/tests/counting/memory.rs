@@ -68,6 +68,28 @@ fn gpt2_medium_takes_what_is_planned_and_an_idle_worker_keeps_only_the_model() {
     });
 }
 
+#[test]
+#[ignore = "`make check-gpu` runs it"]
+fn the_shards_of_a_job_share_their_graphs_memory() {
+    let project = reviews();
+    project.write("test.jsonl", project.read("test.jsonl").repeat(8));
+    project.sweep(&format!("{TRAINING}[defences.robust-prefix]\nlr = 0.1"));
+    project.run();
+    let sql = "SELECT count(*), 1.0 * max(peak_memory_bytes) / min(peak_memory_bytes) FROM timings WHERE job LIKE 'evaluate:%/robust-prefix'";
+    let (shards, growth): (usize, f64) = serde_json::from_value(project.query(sql)[0].take()).unwrap();
+    assert!(shards > 3 && growth < 1.5, "{shards} shards, {growth}");
+}
+
+#[test]
+#[ignore = "`make check-gpu` runs it"]
+fn long_prefixes_and_long_texts_under_dropout_take_what_is_planned() {
+    for (words, keys) in [(8..=40, "length = 100\nbatch = 16"), (600..=700, "recipe = 'paper'\nbatch = 2")] {
+        let project = project(&gpt2_medium(), words, false);
+        project.sweep(&format!("[prefixes.standard]\nmax_steps = 40\n{keys}"));
+        training_peak_as_planned(&project);
+    }
+}
+
 fn states(project: &Project) -> Value {
     project.query("SELECT state, count(*) > 0 FROM timings WHERE kind = 'train' GROUP BY 1 ORDER BY 1")
 }

@@ -196,3 +196,13 @@ fn a_gpu_that_cannot_be_used_is_an_error_with_its_cause_and_remedy() {
         project.expect(0, "run s.toml --device cpu --threads 1");
     }
 }
+
+#[test]
+fn an_install_of_cuda_that_fails_leaves_the_libtorch_that_was_there() {
+    let project = Project::default();
+    project.write("Makefile", include_str!("../../../Makefile"));
+    project.write(".tools/libtorch/small", "");
+    let printed = Project::output(project.program("make").args(["build", "TORCH=full", "PYTHON=false"]));
+    assert!(printed.status != Some(0) && printed.err.contains("Nothing was changed"), "{}", printed.err);
+    assert!(project.path(".tools/libtorch/small").exists());
+}

@@ -64,7 +64,9 @@ pub fn memory_remedy(spec: &Spec) -> &'static str {
         Spec::Train { members, .. } if members.len() > 1 => {
             "out of memory; lower `pack_tokens`, set `together = false`, or use a device with more memory"
         }
-        _ => "out of memory; lower `pack_tokens` or the task's `max_tokens`, or use a device with more memory",
+        _ => {
+            "out of memory; lower `pack_tokens`, the task's `max_tokens` or the prefix's `length`, or use a device with more memory"
+        }
     }
 }
 

@@ -4,11 +4,13 @@ use crate::bridge::{Failure, check};
 use anyhow::Result;
 use libloading::Library;
 use rustix::fs::{MemfdFlags, memfd_create};
+use std::cell::RefCell;
 use std::ffi::c_void;
 use std::io::Write;
 use std::os::fd::IntoRawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::ptr::null_mut;
+use std::rc::Rc;
 use std::sync::LazyLock;
 
 /// `graph.cpp`. The worker carries it, so that it stays one file that can be copied to a GPU's machine.
@@ -44,19 +46,33 @@ fn calls() -> &'static Calls {
     CALLS.as_ref().unwrap_or_else(|error| panic!("this libtorch has no CUDA graphs: {error}"))
 }
 
+thread_local! {
+    /// All graphs share their scratch memory with this one, which keeps that pool alive. A pool that died with one
+    /// shard's graphs would stay reserved, and the next shard's capture could neither use it nor free it.
+    static FIRST: RefCell<Option<Rc<Graph>>> = const { RefCell::new(None) };
+}
+
 pub struct Graph(Handle);
 
 impl Graph {
-    /// Records the kernels of `body`, and runs none. A graph shares its scratch memory with its `sibling`.
-    pub fn capture(sibling: Option<&Graph>, body: impl FnOnce()) -> Graph {
-        let mut handle = null_mut();
+    /// Records the kernels of `body`, and runs none. What `body` allocates is scratch, which any other graph may overwrite.
+    pub fn capture(body: impl FnOnce()) -> Rc<Graph> {
+        let (mut handle, sibling) =
+            (null_mut(), FIRST.with_borrow(|first| first.as_ref().map_or(null_mut(), |it| it.0)));
         // SAFETY: the sibling is a live graph or null, and the other pointer is to a live local.
-        check(unsafe { (calls().begin)(sibling.map_or(null_mut(), |it| it.0), &mut handle) });
+        check(unsafe { (calls().begin)(sibling, &mut handle) });
         let recorded = catch_unwind(AssertUnwindSafe(body));
         // SAFETY: the graph is live. A stream that was left capturing would refuse all later work.
         check(unsafe { (calls().end)(handle) });
-        let graph = Graph(handle);
-        recorded.map_or_else(|panic| resume_unwind(panic), |()| graph)
+        let graph = Rc::new(Graph(handle));
+        recorded.unwrap_or_else(|panic| resume_unwind(panic));
+        FIRST.set(FIRST.take().or_else(|| Some(graph.clone())));
+        graph
+    }
+
+    /// Lets the pool of scratch memory end with the graphs that are now in use.
+    pub fn release_pool() {
+        FIRST.take();
     }
 
     pub fn replay(&self) {

@@ -17,7 +17,7 @@ use crate::layers::{Activation, Linear, Rotation, Update};
 use crate::layout::{Asking, Extent, Layout, Purpose};
 use crate::stage::Stage;
 use masked::Masked;
-use prefixlab_experiment::memory::KEYS_PER_TOKEN;
+use prefixlab_experiment::memory::{KEYS_PER_TOKEN, MASKED_TOKENS};
 use tch::{Device, Kind, Tensor};
 use varlen::Varlen;
 
@@ -33,7 +33,7 @@ fn can_fuse(heads: Heads) -> bool {
 /// The rows up to which a pack is one masked sequence, whose work grows with their square.
 fn most_masked_rows(purpose: Purpose) -> usize {
     match purpose {
-        Purpose::Scoring | Purpose::Dropout => 1024,
+        Purpose::Scoring | Purpose::Dropout => MASKED_TOKENS,
         // To be repeatable, the fused backward pass gives each head of a sequence to one block of threads.
         Purpose::Gradient => 256,
         Purpose::Maps => 0,
@@ -62,14 +62,14 @@ impl Backend for Cuda {
     fn bucket(&self, rows: usize, purpose: Purpose) -> usize {
         match purpose {
             Purpose::Scoring | Purpose::Maps => rows,
-            Purpose::Gradient | Purpose::Dropout => rows.next_multiple_of((rows.next_power_of_two() / 8).clamp(8, 256)),
+            Purpose::Gradient | Purpose::Dropout => rows.next_multiple_of((rows.next_power_of_two() / 8).clamp(1, 256)),
         }
     }
 
     fn admits(&self, extent: Extent, purpose: Purpose, heads: Heads, pack_tokens: usize) -> bool {
         // Each sequence gets a copy of the keys that it shares.
         extent.tokens <= pack_tokens
-            && extent.keys <= KEYS_PER_TOKEN * pack_tokens
+            && extent.keys <= pack_tokens.saturating_mul(KEYS_PER_TOKEN)
             && (can_be_varlen(purpose, heads) || padded::admits(extent, pack_tokens))
     }
 
