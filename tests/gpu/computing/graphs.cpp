@@ -138,6 +138,13 @@ void note_allocation(const c10::Storage& host) {
   capture.load()->allocations[host.unsafeGetStorageImpl()].host = host;
 }
 
+// A graph may still hold the storage, and tells by the missing data that it was freed. Autograd's thread can let go of a
+// capture's last tensors after the backward pass has returned, and must not take them from under a replay.
+void free_between_replays(const c10::Storage& host) {
+  std::lock_guard lock(graphs_mutex);
+  host.set_data_ptr_noswap({nullptr, at::kCPU});
+}
+
 void record(const OperatorHandle& op, Stack arguments, Stack results) {
   for (auto* values : {&arguments, &results}) {
     for (auto& value : *values) value = value.isDevice() ? c10::Device(at::kCPU) : map_tensors(value, as_recorded);

@@ -55,8 +55,7 @@ class DeviceMemory : public c10::DeviceAllocator {
 
   static void release(void* context) {
     std::unique_ptr<Block> block(static_cast<Block*>(context));
-    // A graph may still hold the storage, and tells by the missing data that it was freed.
-    block->host.set_data_ptr_noswap({nullptr, at::kCPU});
+    free_between_replays(block->host);
     std::lock_guard lock(get().mutex);
     get().accounts[block->gpu].allocated.decrease(block->bytes);
   }

@@ -90,6 +90,7 @@ bool is_capturing();
 bool is_capturing(c10::Stream stream);
 void refuse_in_capture(const std::string& what);
 void note_allocation(const c10::Storage& host);
+void free_between_replays(const c10::Storage& host);
 void record(const OperatorHandle& op, Stack arguments, Stack results);
 
 // Kernels that the CPU lacks, or has in another form. They go by the operator's full name, and take CPU tensors.
