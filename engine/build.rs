@@ -3,14 +3,14 @@
 use std::path::{Path, PathBuf};
 
 fn main() {
-    for source in ["src/guarded.h", "src/bridge.cpp", "src/backend/cuda/graph.cpp"] {
+    for source in ["src/bridge/guarded.h", "src/bridge/bridge.cpp", "src/backend/cuda/graph.cpp"] {
         println!("cargo::rerun-if-changed={source}");
     }
     let libtorch = folder("LIBTORCH");
     let mut compiler = cc::Build::new();
     compiler.cpp(true).std("c++17").opt_level(1).flag("-isystem").flag(libtorch.join("include"));
     build_graph_library(&compiler, &folder("CUDA_HEADERS"));
-    compiler.flag("-fopenmp").file("src/bridge.cpp").compile("bridge");
+    compiler.flag("-fopenmp").file("src/bridge/bridge.cpp").compile("bridge");
     println!("cargo::rustc-link-lib=dylib:+verbatim=libgomp.so.1");
 
     let libraries = libtorch.join("lib");

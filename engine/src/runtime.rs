@@ -1,7 +1,7 @@
 //! The device that the engine computes on.
 
 use crate::backend::{Backend, Cpu, Cuda, Graph, Reference};
-use crate::bridge;
+use crate::bridge::gpu;
 use crate::tensors::kind;
 use crate::thrown::caught;
 use anyhow::{Context, Result, bail, ensure};
@@ -56,7 +56,7 @@ impl Runtime {
              needs 13.0 (driver 580); update the driver, or {OLDER_BUILD}"
         );
         let first_kernel = caught(|| {
-            bridge::start_gpu(index);
+            gpu::start(index);
             drop(Tensor::ones([1], (Kind::Float, runtime.device)));
             Ok(())
         });
@@ -94,7 +94,7 @@ impl Runtime {
 
     pub fn reset_peak_memory(&self) {
         match self.device {
-            Device::Cuda(index) => bridge::gpu_reset_peak(index),
+            Device::Cuda(index) => gpu::reset_peak(index),
             // Where this is not allowed, the peak is that of the whole process.
             _ => drop(std::fs::write("/proc/self/clear_refs", "5")),
         }
@@ -103,7 +103,7 @@ impl Runtime {
     /// What libtorch has held of a GPU, and resident memory on the CPU.
     pub fn peak_memory_bytes(&self) -> u64 {
         match self.device {
-            Device::Cuda(index) => bridge::gpu_held_bytes(index).1,
+            Device::Cuda(index) => gpu::held_bytes(index).1,
             _ => proc_bytes("/proc/self/status", "VmHWM").unwrap_or(0),
         }
     }
@@ -111,14 +111,14 @@ impl Runtime {
     /// What a job could have of a GPU: the memory that is free, and what this process would give up for it.
     pub fn available_bytes(&self) -> Option<u64> {
         let Device::Cuda(index) = self.device else { return None };
-        Some(bridge::gpu_free_bytes(index)? + bridge::gpu_held_bytes(index).0)
+        Some(gpu::free_bytes(index)? + gpu::held_bytes(index).0)
     }
 
     /// Returns what earlier jobs freed, so that others can use it and it does not count towards the next job's peak.
     pub fn release_freed_memory(&self) {
         if self.device.is_cuda() {
             Graph::release_pool();
-            bridge::gpu_empty_cache();
+            gpu::empty_cache();
         }
         // SAFETY: it has no preconditions.
         unsafe { libc::malloc_trim(0) };

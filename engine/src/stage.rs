@@ -4,7 +4,7 @@
 //! lands in buffers that last, so a step with the shapes of an earlier one is that step's kernels on new numbers.
 
 use crate::backend::Graph;
-use crate::bridge;
+use crate::bridge::gpu;
 use crate::runtime::Runtime;
 use std::{collections::HashMap, rc::Rc};
 use tch::{Device, Kind, Tensor, kind::Element};
@@ -72,7 +72,7 @@ impl Stage<'_> {
     pub fn hold(&mut self, tensor: Tensor) -> Tensor {
         let Some(graphs) = &mut self.graphs else { return tensor.to_device_(self.device, tensor.kind(), true, false) };
         let held = graphs.room(self.tensors, &tensor);
-        bridge::copy_without_waiting(&held, &tensor);
+        gpu::copy_without_waiting(&held, &tensor);
         self.tensors += 1;
         self.shape.extend([held.data_ptr() as usize, held.kind() as usize, held.dim()]);
         self.shape.extend(held.size().into_iter().map(|size| size as usize));
@@ -108,6 +108,6 @@ impl Stage<'_> {
                 graphs.by_shape.insert(self.shape.clone(), None);
             }
         }
-        bridge::keep_pace(self.device);
+        gpu::keep_pace(self.device);
     }
 }

@@ -129,7 +129,8 @@ impl Estimate<'_> {
     /// `trainings` share their passes. `looks` is what scoring the dev rows takes.
     fn training(&self, trainings: &[&Training], looks: usize) -> usize {
         let Estimate { setting, shape, precision } = *self;
-        let (rows, tokens) = (trainings.iter().map(|training| training.batch).sum(), setting.tokens.train);
+        let tokens = setting.tokens.train;
+        let rows = trainings.iter().map(|training| training.batch.min(tokens.rows)).sum();
         let in_pack = Tokens { rows, ..tokens }.in_a_pack(rows, self.gradient_pack());
         let length = trainings.iter().map(|training| training.length).max().unwrap_or(0);
         let mut step =
@@ -140,7 +141,7 @@ impl Estimate<'_> {
             step += in_pack * shape.layers * shape.dropout_bytes(keys);
         }
         let needs_head = !setting.reads_whole_labels && trainings.iter().any(|it| it.loss == Loss::Vocabulary);
-        let head = if needs_head { shape.vocabulary_bytes(precision, 2 * rows) } else { 0 };
+        let head = if needs_head { shape.vocabulary_bytes(precision, 2 * tokens.rows_in(in_pack)) } else { 0 };
         // The network's last layer, Adam's two moments of it, and its gradient.
         let networks = trainings.iter().filter(|training| training.parameters == Parameters::Network).count();
         let optimisers = if networks > 0 { (3 * networks + 2) * NETWORK_WIDTH * shape.prefix_row_bytes() } else { 0 };

@@ -3,7 +3,7 @@
 
 #include <ATen/cuda/CUDAGraph.h>
 
-#include "../../guarded.h"
+#include "../../bridge/guarded.h"
 
 using at::cuda::CUDAGraph;
 

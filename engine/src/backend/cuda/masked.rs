@@ -3,7 +3,7 @@
 
 use crate::backend::Heads;
 use crate::backend::attention::{Attention, Weighting, keys_and_values, stage_mask, weights};
-use crate::bridge;
+use crate::bridge::gpu;
 use crate::layout::{Asking, Layout, Purpose};
 use crate::stage::Stage;
 use tch::Tensor;
@@ -45,7 +45,7 @@ impl Attention for Masked {
         let Some((dropout, (key_numbers, bound))) = weighting.dropout.zip(self.key_numbers.as_ref()) else {
             let mask = mask.expand([1, heads, -1, -1], false);
             let inputs = [queries, keys, values].map(|x| x.unsqueeze(0));
-            return bridge::masked_attention(inputs.each_ref(), &mask).view([-1, heads * self.heads.width as i64]);
+            return gpu::masked_attention(inputs.each_ref(), &mask).view([-1, heads * self.heads.width as i64]);
         };
         // The fused kernel cannot be given a dropout mask, so here the weights are written out.
         let [queries, keys, values] = [queries, keys, values].map(|x| x.transpose(0, 1));

@@ -12,7 +12,7 @@ use super::attention::Attention;
 use super::gather::Gather;
 use super::padded::{self, Padded};
 use super::{Backend, Heads, Reference};
-use crate::bridge::{self, is_differentiated, with_backward};
+use crate::bridge::{gpu, is_differentiated, with_backward};
 use crate::layers::{Activation, Linear, Rotation, Update};
 use crate::layout::{Asking, Extent, Layout, Purpose};
 use crate::stage::Stage;
@@ -51,7 +51,7 @@ impl Backend for Cuda {
     }
 
     fn start(&self, device: Device) {
-        bridge::leave_default_stream(device);
+        gpu::leave_default_stream(device);
     }
 
     fn replays_graphs(&self) -> bool {
@@ -95,7 +95,7 @@ impl Backend for Cuda {
     /// cuBLAS can apply GELU as it writes a product, but that has no derivative.
     fn activated_linear(&self, layer: &Linear, activation: Activation, x: &Tensor) -> Tensor {
         match (&layer.bias, activation) {
-            (Some(bias), Activation::Gelu) if !is_differentiated(x) => bridge::linear_gelu(x, &layer.weight, bias),
+            (Some(bias), Activation::Gelu) if !is_differentiated(x) => gpu::linear_gelu(x, &layer.weight, bias),
             _ => Reference.activated_linear(layer, activation, x),
         }
     }
@@ -123,7 +123,7 @@ impl Backend for Cuda {
 fn turned(rotation: &Rotation, x: &Tensor, width: i64, direction: f64) -> Tensor {
     let ([cos, sin], pairs) = (rotation.cos_sin(), rotation.pairs(x, width));
     let result = Tensor::empty(x.size(), (x.kind(), x.device()));
-    bridge::add_product_into(&rotation.pairs(&result, width), &(&pairs * cos), [&pairs.flip(2), &sin], direction);
+    gpu::add_product_into(&rotation.pairs(&result, width), &(&pairs * cos), [&pairs.flip(2), &sin], direction);
     result.slice(1, width, None, 1).copy_(&x.slice(1, width, None, 1));
     result
 }

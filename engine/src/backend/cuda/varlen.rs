@@ -7,7 +7,7 @@
 use crate::backend::attention::{Attention, Weighting, keys_and_values};
 use crate::backend::gather::Gather;
 use crate::backend::{Backend, Heads};
-use crate::bridge;
+use crate::bridge::gpu;
 use crate::layout::{Asking, Layout};
 use crate::stage::Stage;
 use itertools::Itertools;
@@ -62,7 +62,7 @@ impl Attention for Varlen {
         let key_heads = if kind == Kind::Float { heads } else { memory.size()[1] / (2 * head_width) };
         let [keys, values] = keys_and_values(&memory, key_heads, head_width);
         let offsets = [0, 1].map(|side| self.offsets.get(side));
-        bridge::varlen_attention([&queries.unflatten(1, [heads, -1]), &keys, &values], offsets.each_ref(), self.bound)
+        gpu::varlen_attention([&queries.unflatten(1, [heads, -1]), &keys, &values], offsets.each_ref(), self.bound)
             .view([-1, heads * head_width])
     }
 }

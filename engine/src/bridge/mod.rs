@@ -1,12 +1,14 @@
 //! Safe wrappers for `bridge.cpp`. Like tch's own methods, they panic when libtorch throws.
 
+pub mod gpu;
+
 use crate::thrown::panic_text;
 use std::cell::RefCell;
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ffi::{CStr, CString, c_char, c_void};
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{null, null_mut};
-use tch::{Device, Tensor};
+use tch::Tensor;
 use torch_sys::C_tensor;
 
 type In = *const C_tensor;
@@ -45,19 +47,7 @@ unsafe extern "C" {
         b2: f64,
         eps: f64,
     ) -> Failure;
-    fn pl_linear_gelu(x: In, weight: In, bias: In, out: *mut Owned) -> Failure;
     fn pl_add_scaled(x: In, y: In, scale: f64, out: *mut Owned) -> Failure;
-    fn pl_add_product_into(out: In, x: In, a: In, b: In, scale: f64) -> Failure;
-    fn pl_masked_attention(queries: In, keys: In, values: In, mask: In, out: *mut Owned) -> Failure;
-    fn pl_varlen_attention(q: In, k: In, v: In, q_offsets: In, k_offsets: In, bound: i64, out: *mut Owned) -> Failure;
-    fn pl_copy_without_waiting(to: In, from: In) -> Failure;
-    safe fn pl_start_gpu(index: c_int) -> Failure;
-    safe fn pl_leave_default_stream(index: c_int) -> Failure;
-    safe fn pl_keep_pace(index: c_int, most_ahead: usize) -> Failure;
-    safe fn pl_gpu_held_bytes(index: c_int, now: &mut i64, peak: &mut i64) -> Failure;
-    safe fn pl_gpu_reset_peak(index: c_int) -> Failure;
-    safe fn pl_gpu_free_bytes(index: c_int, bytes: &mut usize) -> Failure;
-    safe fn pl_gpu_empty_cache() -> Failure;
 }
 
 pub(crate) fn check(failure: Failure) {
@@ -168,89 +158,10 @@ pub fn adam(parameter: &Tensor, gradient: &Tensor, state: [&Tensor; 4], betas: (
     check(unsafe { pl_adam(parameter.as_ptr(), gradient.as_ptr(), mean, square, step, lr, betas.0, betas.1, epsilon) });
 }
 
-/// A linear layer and GELU in one of a GPU's kernels. tch's own binding of it always gives ReLU.
-pub fn linear_gelu(x: &Tensor, weight: &Tensor, bias: &Tensor) -> Tensor {
-    // SAFETY: the tensors outlive the call.
-    produce(|out| unsafe { pl_linear_gelu(x.as_ptr(), weight.as_ptr(), bias.as_ptr(), out) })
-}
-
 /// `x + scale · y` in one kernel.
 pub fn add_scaled(x: &Tensor, y: &Tensor, scale: f64) -> Tensor {
     // SAFETY: the tensors outlive the call.
     produce(|out| unsafe { pl_add_scaled(x.as_ptr(), y.as_ptr(), scale, out) })
-}
-
-/// `out = x + scale · a ∘ b` in one kernel, which also casts to the kind of `out`.
-pub fn add_product_into(out: &Tensor, x: &Tensor, [a, b]: [&Tensor; 2], scale: f64) {
-    // SAFETY: the tensors outlive the call.
-    check(unsafe { pl_add_product_into(out.as_ptr(), x.as_ptr(), a.as_ptr(), b.as_ptr(), scale) });
-}
-
-/// Fused attention on a GPU. Queries, keys and values are `[1, rows, heads, d]`, and the additive `mask` is
-/// `[1, heads, queries, keys]`.
-pub fn masked_attention(inputs: [&Tensor; 3], mask: &Tensor) -> Tensor {
-    let [queries, keys, values] = inputs.map(Tensor::as_ptr);
-    // SAFETY: the tensors outlive the call.
-    produce(|out| unsafe { pl_masked_attention(queries, keys, values, mask.as_ptr(), out) })
-}
-
-/// Fused causal attention on a GPU, over sequences that lie end to end as `[rows, heads, d]`. `offsets` has where each
-/// one's queries start, and its keys, in i32. None is longer than `bound`.
-pub fn varlen_attention(inputs: [&Tensor; 3], offsets: [&Tensor; 2], bound: i64) -> Tensor {
-    let ([queries, keys, values], [of_queries, of_keys]) = (inputs.map(Tensor::as_ptr), offsets.map(Tensor::as_ptr));
-    // SAFETY: the tensors outlive the call.
-    produce(|out| unsafe { pl_varlen_attention(queries, keys, values, of_queries, of_keys, bound, out) })
-}
-
-/// Into a GPU's memory. What is on the host goes by pinned memory, since from any other a large copy waits for the queue.
-pub fn copy_without_waiting(to: &Tensor, from: &Tensor) {
-    // SAFETY: the tensors outlive the call, and libtorch keeps the pinned copy until it has been read.
-    check(unsafe { pl_copy_without_waiting(to.as_ptr(), from.as_ptr()) });
-}
-
-/// Makes this thread's work on a GPU repeatable, since fused attention's backward pass would otherwise race, and keeps
-/// its backward passes on this thread.
-pub fn start_gpu(index: usize) {
-    check(pl_start_gpu(index as c_int));
-}
-
-/// Moves this thread's work to a stream that can be captured, for good, so that no two streams are ever in use.
-pub fn leave_default_stream(device: Device) {
-    check(pl_leave_default_stream(gpu_index(device)));
-}
-
-/// Marks the end of a step, and lets the host get only a few steps ahead. Replays are queued so fast that it could
-/// otherwise queue minutes of work, which a checkpoint or a cancellation would have to wait for.
-pub fn keep_pace(device: Device) {
-    const MOST_AHEAD: usize = 4;
-    check(pl_keep_pace(gpu_index(device), MOST_AHEAD));
-}
-
-fn gpu_index(device: Device) -> c_int {
-    let Device::Cuda(index) = device else { panic!("{device:?} is not a GPU") };
-    index as c_int
-}
-
-/// What libtorch's allocator has taken from a GPU: now, and at most since the last reset.
-pub fn gpu_held_bytes(index: usize) -> (u64, u64) {
-    let (mut now, mut peak) = (0, 0);
-    check(pl_gpu_held_bytes(index as c_int, &mut now, &mut peak));
-    (now as u64, peak as u64)
-}
-
-pub fn gpu_reset_peak(index: usize) {
-    check(pl_gpu_reset_peak(index as c_int));
-}
-
-/// What no process has taken, if the driver says.
-pub fn gpu_free_bytes(index: usize) -> Option<u64> {
-    let mut bytes = 0;
-    pl_gpu_free_bytes(index as c_int, &mut bytes).is_null().then_some(bytes as u64)
-}
-
-/// Gives back what the allocator holds and no tensor uses.
-pub fn gpu_empty_cache() {
-    check(pl_gpu_empty_cache());
 }
 
 /// Of the libtorch that the engine was built against.
@@ -263,7 +174,9 @@ pub fn libtorch_version() -> String {
 mod tests {
     use super::*;
     use crate::tensors::gradient;
-    use crate::thrown::caught;
+    pub mod gpu;
+
+use crate::thrown::caught;
 
     #[test]
     fn a_panic_in_a_backward_closure_reaches_whichever_thread_differentiates() {
