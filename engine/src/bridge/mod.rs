@@ -174,9 +174,7 @@ pub fn libtorch_version() -> String {
 mod tests {
     use super::*;
     use crate::tensors::gradient;
-    pub mod gpu;
-
-use crate::thrown::caught;
+    use crate::thrown::caught;
 
     #[test]
     fn a_panic_in_a_backward_closure_reaches_whichever_thread_differentiates() {
