@@ -19,6 +19,6 @@ rehearse --jobs score robust train4 paper-pgd textbugger
 grep -q '^Every check passed' "$REPORT"
 [ "$(grep -c '[0-9]x |' "$REPORT")" = 4 ]
 
-echo "With a wrong kernel, it must fail:"
-if STAND_IN_FAULT=flash-scale rehearse --jobs collect >/dev/null; then exit 1; fi
-grep '^FAILED: Against the CPU' "$REPORT"
+# With a wrong kernel it must fail.
+if STAND_IN_FAULT=flash-scale rehearse --jobs collect >/dev/null 2>&1; then exit 1; fi
+grep -q '^FAILED: Against the CPU' "$REPORT"
