@@ -130,9 +130,10 @@ fn load_cuda_libraries() -> Result<()> {
     // SAFETY: it is libtorch's own library, whose initialisers register the CUDA kernels. Its symbols are global for the
     // sake of the graphs' library.
     let library = unsafe { Library::open(Some("libtorch_cuda.so"), RTLD_LAZY | RTLD_GLOBAL) };
-    let folder = libtorch_folder().unwrap_or_default();
-    let cause = if folder.join("libtorch_cuda.so").exists() { "lacks NVIDIA's libraries" } else { "is for CPUs only" };
     std::mem::forget(library.with_context(|| {
+        let folder = libtorch_folder().unwrap_or_default();
+        let cause =
+            if folder.join("libtorch_cuda.so").exists() { "lacks NVIDIA's libraries" } else { "is for CPUs only" };
         format!(
             "the torch in {} {cause}; run `pip install --force-reinstall torch==2.11.0` beside prefixlab, or in a \
              checkout `make build TORCH=full`",

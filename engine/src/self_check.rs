@@ -30,13 +30,6 @@ const SMALL: usize = 150;
 /// Longer than a kernel's tile of keys.
 const LONGEST: usize = 140;
 
-/// How far the fast back end is from the reference in one respect.
-pub struct Agreement {
-    pub what: &'static str,
-    /// The norm of the difference, over that of the reference's numbers.
-    pub difference: f64,
-}
-
 /// Some numbers, and what they are.
 type Results = Vec<(&'static str, Vec<f32>)>;
 
@@ -45,8 +38,9 @@ fn tolerance(precision: Precision) -> f64 {
     if precision == Precision::F32 { 0.002 } else { 0.05 }
 }
 
-/// Fails, or panics as libtorch does, unless the model's back end agrees with the reference.
-pub fn check(model: &mut Model) -> Result<Vec<Agreement>> {
+/// Fails, or panics as libtorch does, unless the model's back end agrees with the reference. Returns their largest
+/// [`relative_difference`].
+pub fn check(model: &mut Model) -> Result<f64> {
     ensure!(model.config.positions > CONTEXT_LENGTH, "the model has too few positions to be checked");
     let runtime = model.runtime;
     runtime.backend.start(runtime.device);
@@ -58,7 +52,7 @@ pub fn check(model: &mut Model) -> Result<Vec<Agreement>> {
     let found = results(model, &contexts);
     model.runtime = runtime;
 
-    let agreements = found.into_iter().zip(expected).map(|((what, found), (_, expected))| {
+    found.into_iter().zip(expected).try_fold(0f64, |largest, ((what, found), (_, expected))| {
         let difference = relative_difference(&found, &expected);
         let (allowed, per_cent) = (tolerance(model.precision), |share: f64| 100.0 * share);
         ensure!(
@@ -67,11 +61,11 @@ pub fn check(model: &mut Model) -> Result<Vec<Agreement>> {
             per_cent(difference),
             per_cent(allowed)
         );
-        Ok(Agreement { what, difference })
-    });
-    agreements.collect()
+        Ok(largest.max(difference))
+    })
 }
 
+/// The norm of the difference, over that of the expected numbers.
 fn relative_difference(found: &[f32], expected: &[f32]) -> f64 {
     let off: f64 = found.iter().zip(expected).map(|(&a, &b)| f64::from(a - b).powi(2)).sum();
     let size: f64 = expected.iter().map(|&b| f64::from(b).powi(2)).sum();

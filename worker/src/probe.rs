@@ -37,8 +37,7 @@ fn largest_difference(device: &Device, runtime: Runtime) -> Result<f64> {
         Tiny { architecture, width: 128, head_width: 64, positions: 256, ..Tiny::default() }.write(folder.path())?;
         let config = Config::read(&folder.path().join("config.json"))?;
         let checkpoint = Checkpoint::open(&[folder.path().join("model.safetensors")], &config)?;
-        let agreements = self_check::check(&mut Model::load(config, checkpoint, device.precision, runtime))?;
-        largest = agreements.iter().map(|agreement| agreement.difference).fold(largest, f64::max);
+        largest = largest.max(self_check::check(&mut Model::load(config, checkpoint, device.precision, runtime))?);
     }
     Ok(largest)
 }

@@ -36,10 +36,9 @@ impl Gather {
         let offsets = (0..sources).map(start_of).chain(padding.map(|start| start.min(rows.len())));
 
         let all = indices(rows).chain(order.iter().copied().chain(offsets).map(|it| it as i64)).collect_vec();
-        let (all, picks) = (stage.put(&all, &[all.len()]), rows.len() as i64);
+        let all = stage.put(&all, &[all.len()]);
+        let [sources, picks] = [sources, rows.len()].map(|count| stage.constant(count) as i64);
         let (order, offsets) = (all.narrow(0, picks, picks), all.slice(0, 2 * picks, None, 1));
-        let sources = stage.constant(sources) as i64;
-        let picks = stage.constant(rows.len()) as i64;
         Gather { rows: all.narrow(0, 0, picks), segments: Some(Segments { order, offsets, sources }) }
     }
 

@@ -88,7 +88,7 @@ impl<'a> Trainer<'a> {
             Learner { trainee, trainable, context, order: None, recent_loss, kept, snapshots, history }
         });
         let learners = learners.collect_vec();
-        let sums = Sums::new(model, &learners.iter().map(|learner| learner.trainable.prefix()).collect_vec());
+        let sums = Sums::new(model, &learners.iter().map(|learner| learner.kept.shallow_clone()).collect_vec());
         Trainer { classifier, learners, sums, updates: Graphs::new(model.runtime) }
     }
 
