@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Checks prefixlab on a GPU within 8 minutes, with no cargo and no network, and writes one report that you can send us.
-# It runs the workers' own check, every kind of job against the CPU's results, a second run that must repeat the first,
+# It runs the workers' own check, training, attacks and tuning against the CPU's results, a second run that must repeat the first,
 # and the speed table. It needs the two built binaries and a Python with torch 2.11, transformers and peft.
 #
 #   PREFIXLAB_BIN  the folder with prefixlab and prefixlab-worker (target/release)
@@ -19,7 +19,7 @@ report=${REPORT:-gpu-report.md}
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
-# No program outlives this. On a slow machine the speed table ends early, and says so.
+# Every sweep and every run of the peer is stopped at this time. On a slow machine the speed table ends early.
 BENCH_DEADLINE=$(($(date +%s) + 465))
 # The binaries may have been built elsewhere, so they use this Python's libtorch.
 libraries=$("$python" -c 'import importlib.util as u, pathlib; print(pathlib.Path(u.find_spec("torch").origin).with_name("lib"))')
