@@ -36,8 +36,8 @@ check-gpu: build stand-ins .tools/peer/installed
 lint: $(BUILD_TOOLS) .tools/lint/installed
 	cargo fmt --all --check
 	cargo clippy $(CARGO_FLAGS) --all-targets -- --deny warnings
-	.tools/lint/bin/ruff format --check bench examples python tests/installed engine/tests
-	.tools/lint/bin/ruff check bench examples python tests/installed engine/tests
+	.tools/lint/bin/ruff format --check bench examples python tests/installed crates/engine/tests
+	.tools/lint/bin/ruff check bench examples python tests/installed crates/engine/tests
 	.tools/lint/bin/mypy bench examples python
 
 licences: .tools/deny/bin/cargo-deny

@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use itertools::{Itertools, iproduct};
-use prefixlab_experiment::plan::{Cell, Description, Origin, Plan, Role, json};
-use prefixlab_experiment::report::{Prediction, Report};
+use prefixlab_core::plan::{Cell, Description, Origin, Plan, Role, json};
+use prefixlab_core::records::{Prediction, Records};
 use prefixlab_proto::{CHUNK_BYTES, Client, from_worker::Message};
 use prefixlab_tests::Project;
 use prefixlab_tests::stand_in::{self, StandIn, hello, node};
@@ -77,15 +77,15 @@ fn plan() -> Plan {
     }
 }
 
-fn report() -> Report {
+fn report() -> Records {
     let text = "a film that is neither as clever nor as moving as it believes itself to be , row";
     let predictions = (1..=ROWS).map(|row| Prediction {
         row,
         label: ["negative", "positive"][row as usize % 2].into(),
         predicted: ["negative", "positive", "positive"][row as usize % 3].into(),
         clean_text: format!("{text} {row}"),
-        status: Some(prefixlab_experiment::rows::Status::Success),
+        status: Some(prefixlab_core::rows::Status::Success),
         ..Prediction::default()
     });
-    Report { predictions: predictions.collect(), ..Report::default() }
+    Records { predictions: predictions.collect(), ..Records::default() }
 }

@@ -1,8 +1,8 @@
 use clap::{Args, Parser, Subcommand, value_parser};
 use encoding_rs::Encoding;
 use prefixlab_coordinator::{lab::Lab, reader::Place, scheduler::Limits};
+use prefixlab_data::columns::Column;
 use prefixlab_devices::Slot;
-use prefixlab_experiment::data::columns::Column;
 use prefixlab_report::{format::Format, grid::Metric, selection::Selection};
 use std::{path::PathBuf, time::Duration};
 

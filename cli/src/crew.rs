@@ -3,8 +3,8 @@
 use crate::arguments::DeviceOptions;
 use crate::prepare::Prepared;
 use anyhow::{Context, Result, bail, ensure};
+use prefixlab_core::plan::{Means, Node};
 use prefixlab_devices::{Device, Slot, hides_all};
-use prefixlab_experiment::plan::{Means, Node};
 use std::{path::PathBuf, process::Command};
 
 /// A GPU's worker only feeds it.

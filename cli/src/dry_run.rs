@@ -5,7 +5,7 @@ use crate::output;
 use crate::prepare::Prepared;
 use anyhow::Result;
 use prefixlab_coordinator::{reader::Place, store::Table};
-use prefixlab_experiment::plan::{Input, Node, Plan};
+use prefixlab_core::plan::{Input, Node, Plan};
 use prefixlab_report::format::{Format, bytes, duration, harmless};
 use prefixlab_report::grouped;
 use std::collections::HashMap;

@@ -9,13 +9,12 @@ use crate::{Ending, files, monitor, progress, run};
 use anyhow::{Context, Result, bail};
 use itertools::Itertools;
 use prefixlab_coordinator::reader::Place;
-use prefixlab_experiment::behaviour::Subject;
-use prefixlab_experiment::note;
-use prefixlab_experiment::plan::{Input, Node, Plan};
-use prefixlab_experiment::planner::explain;
-use prefixlab_experiment::sweep::{CLEAN, UNDEFENDED};
+use prefixlab_core::behaviour::Subject;
+use prefixlab_core::note;
+use prefixlab_core::plan::{CLEAN, Input, Node, Plan, UNDEFENDED};
 use prefixlab_report::cell::Cell;
 use prefixlab_report::explanations;
+use prefixlab_sweep::planner::explain;
 
 pub async fn explain(place: &Place, options: ExplainOptions) -> Result<Ending> {
     let selection = options.chosen.selection(place).await?;

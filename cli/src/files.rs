@@ -2,7 +2,7 @@
 
 use crate::output::say;
 use anyhow::{Context, Result, ensure};
-use prefixlab_experiment::note;
+use prefixlab_core::note;
 use prefixlab_report::{document::Report, selection::Selection};
 use std::{fs, path::Path};
 

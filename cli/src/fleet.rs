@@ -3,7 +3,7 @@
 use crate::crew::{CANNOT_LOAD, Crew, worker_program};
 use crate::signals::Stop;
 use anyhow::{Context, Result, bail};
-use prefixlab_experiment::note;
+use prefixlab_core::note;
 use prefixlab_proto::keeper::{BUSY, Exit, IDLE};
 use std::fs::File;
 use std::os::unix::process::ExitStatusExt;

@@ -25,7 +25,7 @@ mod trained;
 use anyhow::Result;
 use arguments::{Arguments, Command};
 use clap::{CommandFactory, Parser};
-use prefixlab_experiment::note;
+use prefixlab_core::note;
 use prefixlab_report::{format, selection::Selection};
 use std::process::ExitCode;
 
@@ -85,7 +85,7 @@ async fn execute(arguments: Arguments) -> Result<Ending> {
             let is_well = tokio::task::block_in_place(|| doctor::doctor(&place, &options))?;
             return Ok(if is_well { Ending::Done } else { Ending::JobFailed });
         }
-        Command::Schema => output::say(&format!("{:#}", prefixlab_experiment::sweep::schema::schema()))?,
+        Command::Schema => output::say(&format!("{:#}", prefixlab_sweep::sweep::schema::schema()))?,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "prefixlab", &mut script);

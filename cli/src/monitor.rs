@@ -5,7 +5,7 @@ use crate::progress::Watcher;
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 use prefixlab_coordinator::reader::Place;
-use prefixlab_experiment::note;
+use prefixlab_core::note;
 use prefixlab_proto::{Cancellation, GcOptions, JobStatus, LabStatus, SweepStatus};
 use prefixlab_report::format::{self, Format, bytes, harmless, render};
 use prefixlab_report::progress::{self, state_name};

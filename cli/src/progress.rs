@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 use prefixlab_coordinator::reader::Place;
-use prefixlab_experiment::note;
+use prefixlab_core::note;
 use prefixlab_proto::job_status::State;
 use prefixlab_proto::{Client, JobStatus, LabStatus, Revision, SweepName, SweepStatus, describe, is_refusal};
 use prefixlab_report::format::{duration, harmless};

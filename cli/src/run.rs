@@ -13,7 +13,7 @@ use prefixlab_coordinator::lab::{Lab, Tenure};
 use prefixlab_coordinator::reader::Place;
 use prefixlab_coordinator::scheduler::Limits;
 use prefixlab_coordinator::server::{Options, Server};
-use prefixlab_experiment::note;
+use prefixlab_core::note;
 use prefixlab_proto::{Client, Revision, SweepName, SweepStatus};
 
 pub async fn run(place: &Place, options: RunOptions) -> Result<Ending> {

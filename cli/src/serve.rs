@@ -10,7 +10,7 @@ use prefixlab_coordinator::lab::{Lab, Tenure};
 use prefixlab_coordinator::reader::Place;
 use prefixlab_coordinator::server::{Options, Server};
 use prefixlab_coordinator::slurm::Pool;
-use prefixlab_experiment::note;
+use prefixlab_core::note;
 use prefixlab_proto::{Access, SweepName, describe};
 use std::path::{PathBuf, absolute};
 

@@ -4,9 +4,9 @@ use anyhow::{Context, Result, bail};
 use itertools::Itertools;
 use prefixlab_coordinator::reader::Place;
 use prefixlab_coordinator::store::{IS_USERS_SWEEP, read_plan};
-use prefixlab_experiment::artifacts::Artifacts;
-use prefixlab_experiment::digest::Digest;
-use prefixlab_experiment::plan::{Input, Named, Node, Plan};
+use prefixlab_core::artifacts::Artifacts;
+use prefixlab_core::digest::Digest;
+use prefixlab_core::plan::{Input, Named, Node, Plan};
 use prefixlab_report::selection::Selection;
 use std::collections::HashMap;
 

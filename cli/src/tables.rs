@@ -5,7 +5,7 @@ use crate::output::{print, say};
 use anyhow::Result;
 use itertools::Itertools;
 use prefixlab_coordinator::reader::Place;
-use prefixlab_experiment::note;
+use prefixlab_core::note;
 use prefixlab_report::format::{self, Format, harmless};
 use prefixlab_report::grid::{self, Grid, Metric};
 use prefixlab_report::{

@@ -3,16 +3,17 @@
 use crate::stored::StoredSweep;
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
-use prefixlab_experiment::guard::{Back, Guard};
-use prefixlab_experiment::job::{self, Spec};
-use prefixlab_experiment::methods::Task;
-use prefixlab_experiment::sweep::{CLEAN, UNDEFENDED};
-use prefixlab_experiment::{digest::Digest, plan::Named};
+use prefixlab_core::digest::Digest;
+use prefixlab_core::plan::{CLEAN, Named, UNDEFENDED};
+use prefixlab_core::task::PromptFormat;
 use prefixlab_report::{cell::Cell, selection::Selection};
+use prefixlab_sweep::guard::{Back, Guard};
+use prefixlab_sweep::job;
+use prefixlab_sweep::job::Spec;
 
 pub struct Trained {
     pub cell: Cell,
-    pub task: Task,
+    pub task: PromptFormat,
     pub guard: Guard,
     /// The model's files, the prefix, and what the guard reads.
     pub inputs: Named,

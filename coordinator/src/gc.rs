@@ -2,7 +2,7 @@
 
 use crate::store::{IS_USERS_SWEEP, Table};
 use anyhow::{Context, Result};
-use prefixlab_experiment::artifacts::Artifacts;
+use prefixlab_core::artifacts::Artifacts;
 use prefixlab_proto::{Collected, GcOptions, Sql};
 use std::{collections::HashSet, fs, time::Duration};
 

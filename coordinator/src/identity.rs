@@ -2,7 +2,7 @@
 
 use crate::lab::{Lab, Tenure};
 use anyhow::Result;
-use prefixlab_experiment::digest::Digest;
+use prefixlab_core::digest::Digest;
 use prefixlab_proto::{Access, SERVER_NAME, write_private};
 use std::fs;
 

@@ -1,7 +1,7 @@
 //! The lab folder, and the lock that gives it to one coordinator.
 
 use anyhow::{Context, Result, bail};
-use prefixlab_experiment::artifacts::Artifacts;
+use prefixlab_core::artifacts::Artifacts;
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::fd::AsRawFd;

@@ -1,7 +1,7 @@
 //! Keeps as many workers in a Slurm queue as there are jobs to run, up to a limit.
 
 use anyhow::{Context, Result, bail, ensure};
-use prefixlab_experiment::note;
+use prefixlab_core::note;
 use prefixlab_proto::LabStatus;
 use std::collections::BTreeMap;
 use std::process::Stdio;

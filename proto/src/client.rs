@@ -3,7 +3,8 @@
 use crate::coordinator_client::CoordinatorClient;
 use crate::{Access, Artifact, CHUNK_BYTES, Chunk, Digests, SERVER_NAME};
 use anyhow::{Context, Result};
-use prefixlab_experiment::{artifacts::Artifacts, digest::Digest};
+use prefixlab_core::artifacts::Artifacts;
+use prefixlab_core::digest::Digest;
 use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio_stream::wrappers::ReceiverStream;

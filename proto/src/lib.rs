@@ -4,7 +4,8 @@ mod access;
 mod client;
 pub mod keeper;
 
-use prefixlab_experiment::{digest::NotADigest, plan::Named};
+use prefixlab_core::digest::NotADigest;
+use prefixlab_core::plan::Named;
 use std::collections::HashMap;
 
 pub use access::{Access, SERVER_NAME, write_private};

@@ -2,7 +2,7 @@
 //!
 //! `cargo run --release --example write_lab tests/labs/3`
 
-use prefixlab_experiment::artifacts::Artifacts;
+use prefixlab_core::artifacts::Artifacts;
 use prefixlab_models::tiny::{self, Tiny};
 use prefixlab_tests::Project;
 use serde_json::{Map, Value};

@@ -1,8 +1,8 @@
 //! A worker that speaks the protocol and computes nothing, and plans for it to run.
 
 use anyhow::{Context, Result};
-use prefixlab_experiment::digest::Digest;
-use prefixlab_experiment::plan::{Input, Node, Plan, json};
+use prefixlab_core::digest::Digest;
+use prefixlab_core::plan::{Input, Node, Plan, json};
 use prefixlab_proto::from_worker::Message;
 use prefixlab_proto::to_worker::Message as Order;
 use prefixlab_proto::*;

@@ -3,7 +3,7 @@
 use crate::link::{Event, Events};
 use crate::program::Supervisor;
 use anyhow::{Result, bail};
-use prefixlab_experiment::report::Look;
+use prefixlab_core::records::Evaluation;
 use prefixlab_proto::{Assignment, LogLine, from_worker::Message};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
@@ -91,7 +91,7 @@ impl Attempt {
     }
 
     /// A line of the log that also moves the live curves.
-    pub fn log_look(&self, text: String, member: usize, look: &Look, steps_per_epoch: usize) {
+    pub fn log_look(&self, text: String, member: usize, look: &Evaluation, steps_per_epoch: usize) {
         let mut look = serde_json::json!(look);
         (look["member"], look["steps_per_epoch"]) = (member.into(), steps_per_epoch.into());
         self.tell(Event::Send(Message::Log(LogLine { attempt: self.id(), text, look: Some(look.to_string()) })));

@@ -2,9 +2,9 @@
 
 use anyhow::Result;
 use itertools::Itertools;
-use prefixlab_attacks::{defences::Vocabulary, words::tokens};
-use prefixlab_experiment::guard::Crops;
+use prefixlab_methods::{defences::Vocabulary, words::tokens};
 use prefixlab_models::{Encoded, Tokenizer};
+use prefixlab_sweep::guard::Crops;
 
 /// A trigger counts as text here, as it would to a defender. At least half of the text always stays.
 pub fn views(input: &Encoded, crops: &Crops, tokenizer: &Tokenizer, vocabulary: &Vocabulary) -> Result<Vec<Encoded>> {

@@ -6,12 +6,12 @@ use crate::jobs::victim::Victim;
 use crate::program::Supervisor;
 use anyhow::Result;
 use itertools::Itertools;
-use prefixlab_attacks::defences::Vocabulary;
+use prefixlab_core::rows::Scored;
 use prefixlab_engine::{Progress, manifold::Manifold, prefix::Prefix, robust::RobustPrefix};
-use prefixlab_experiment::guard::{Back, Control, Guard};
-use prefixlab_experiment::job::{MANIFOLD, STEP_SIZE};
-use prefixlab_experiment::rows::Scored;
+use prefixlab_methods::defences::Vocabulary;
 use prefixlab_models::Encoded;
+use prefixlab_sweep::guard::{Back, Control, Guard};
+use prefixlab_sweep::job::{MANIFOLD, STEP_SIZE};
 
 pub struct Defended<'a> {
     pub victim: &'a Victim<'a>,
@@ -71,7 +71,7 @@ impl<'a> Defended<'a> {
         if let Back::Tuned { control: Some(Control::Shuffled(seed)), .. } = self.guard.back {
             rand::seq::SliceRandom::shuffle(
                 &mut order[..],
-                &mut prefixlab_experiment::random::stream(seed, "shuffled batches", &[]),
+                &mut prefixlab_core::random::stream(seed, "shuffled batches", &[]),
             );
         }
         match self.guard.tuning() {

@@ -2,7 +2,7 @@
 
 use crate::link::{Event, Events, die};
 use anyhow::{Context, Result};
-use prefixlab_experiment::note;
+use prefixlab_core::note;
 use prefixlab_proto::{Access, Client, describe, is_refusal, keeper::Exit, to_worker::Message};
 use std::path::{Path, PathBuf};
 use std::time::Duration;

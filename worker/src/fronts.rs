@@ -3,11 +3,11 @@
 use crate::program::{Running, Supervisor};
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
-use prefixlab_attacks::command::Conversation;
-use prefixlab_attacks::defences::{Vocabulary, encodings::Clusters, normalise, simplify, spellcheck::Corrector};
-use prefixlab_attacks::wordnet::WordNet;
-use prefixlab_experiment::guard::{Front, Guard};
-use prefixlab_experiment::job::{FILE, WORDS, numbered};
+use prefixlab_methods::command::Conversation;
+use prefixlab_methods::defences::{Vocabulary, encodings::Clusters, normalise, simplify, spellcheck::Corrector};
+use prefixlab_methods::wordnet::WordNet;
+use prefixlab_sweep::guard::{Front, Guard};
+use prefixlab_sweep::job::{FILE, WORDS, numbered};
 use serde::Deserialize;
 use serde_json::json;
 use std::cell::RefCell;

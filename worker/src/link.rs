@@ -1,7 +1,7 @@
 //! The worker's side of the protocol: what it holds, what it still has to say, and when it leaves.
 
 use crate::attempt::Attempt;
-use prefixlab_experiment::note;
+use prefixlab_core::note;
 use prefixlab_proto::from_worker::Message;
 use prefixlab_proto::keeper::{BUSY, Exit, IDLE};
 use prefixlab_proto::to_worker::Message as Order;

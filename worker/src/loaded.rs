@@ -1,12 +1,13 @@
 //! A model on the device, with its tokenizer.
 
 use anyhow::{Error, Result};
-use prefixlab_devices::Precision;
+use prefixlab_core::digest::Digest;
+use prefixlab_core::plan::Named;
+use prefixlab_core::precision::Precision;
 use prefixlab_engine::thrown::{Thrown, caught};
 use prefixlab_engine::{backend::Reference, model::Model, runtime::Runtime, self_check};
-use prefixlab_experiment::job::{CONFIG, TOKENIZER, weights_in};
-use prefixlab_experiment::{digest::Digest, plan::Named};
 use prefixlab_models::{Checkpoint, Config, Tokenizer, identity};
+use prefixlab_sweep::job::{CONFIG, TOKENIZER, weights_in};
 use std::path::PathBuf;
 
 /// A process that dies with these words is followed by one that takes the reference back end from the start.

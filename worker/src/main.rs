@@ -57,7 +57,7 @@ fn main() {
         _ => None,
     };
     if let Some(done) = errand {
-        std::process::exit(done.map_err(|error| prefixlab_experiment::note!("{}", describe(&error))).map_or(1, |()| 0));
+        std::process::exit(done.map_err(|error| prefixlab_core::note!("{}", describe(&error))).map_or(1, |()| 0));
     }
     if let Err(error) = serve(Arguments::parse()) {
         // A GPU that is too full even to start on may have room later.

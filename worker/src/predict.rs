@@ -7,11 +7,11 @@ use crate::loaded::Loaded;
 use crate::program::Supervisor;
 use anyhow::{Context, Result};
 use itertools::Itertools;
+use prefixlab_core::artifacts::Artifacts;
 use prefixlab_devices::Device;
 use prefixlab_engine::runtime::Runtime;
-use prefixlab_experiment::artifacts::Artifacts;
-use prefixlab_experiment::job::PREFIX;
-use prefixlab_experiment::prediction::{Request, Texts};
+use prefixlab_sweep::job::PREFIX;
+use prefixlab_sweep::prediction::{Request, Texts};
 use std::io::Write;
 
 struct Terminal;
@@ -22,7 +22,7 @@ impl Supervisor for Terminal {
     }
 
     fn logger(&self) -> Box<dyn Fn(String) + Send> {
-        Box::new(|line| prefixlab_experiment::note!("{line}"))
+        Box::new(|line| prefixlab_core::note!("{line}"))
     }
 }
 
@@ -31,7 +31,7 @@ pub fn serve(request: &str) -> Result<()> {
     let (artifacts, runtime) = (Artifacts::at(artifacts), Runtime::start(&Device::at(device.parse()?)?, threads)?);
     let files = Loaded::files_in(&inputs).context("the request names no model")?;
     let mut loaded = Loaded::read(files, |digest| artifacts.verified_path(digest), precision, runtime)?;
-    loaded.prove()?.inspect(|failure| prefixlab_experiment::note!("warning: {failure:#}"));
+    loaded.prove()?.inspect(|failure| prefixlab_core::note!("warning: {failure:#}"));
     let read = |name: &str| artifacts.read(*inputs.get(name).with_context(|| format!("the request lacks its {name}"))?);
     let victim = Victim::new(&loaded, &task, &read(PREFIX)?)?;
     let vocabulary = vocabulary(&guard, &read)?;

@@ -1,8 +1,9 @@
 //! Runs the user's program in a folder of its own, and leaves nothing of it behind.
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use prefixlab_attacks::command::Conversation;
-use prefixlab_experiment::program::{Program, stays_inside};
+use prefixlab_core::artifacts::stays_inside;
+use prefixlab_methods::command::Conversation;
+use prefixlab_sweep::program::Program;
 use std::collections::VecDeque;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::{fs::PermissionsExt, process::CommandExt};

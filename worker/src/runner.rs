@@ -7,15 +7,15 @@ use crate::loaded::Loaded;
 use crate::room::Room;
 use crate::transfer::{Mishap, Transfer};
 use anyhow::{Result, bail, ensure};
-use prefixlab_devices::Precision;
+use prefixlab_core::note;
+use prefixlab_core::plan::{Named, json};
+use prefixlab_core::precision::Precision;
 use prefixlab_engine::runtime::Runtime;
 use prefixlab_engine::thrown::{Thrown, caught};
-use prefixlab_experiment::job::{PACK_TOKENS, Spec};
-use prefixlab_experiment::note;
-use prefixlab_experiment::plan::{Named, json};
 use prefixlab_proto::{
     CHUNK_BYTES, Ended, Measures, from_worker::Message, keeper::Exit, named_from_wire, named_to_wire,
 };
+use prefixlab_sweep::job::{PACK_TOKENS, Spec};
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};

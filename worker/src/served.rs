@@ -4,7 +4,7 @@ use crate::attempt::Attempt;
 use anyhow::{Context, Result, bail, ensure};
 use futures_util::{StreamExt, stream};
 use itertools::Itertools;
-use prefixlab_experiment::methods::Served;
+use prefixlab_sweep::methods::Served;
 use reqwest::{Client, StatusCode, redirect::Policy};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};

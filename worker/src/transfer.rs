@@ -2,8 +2,9 @@
 
 use crate::attempt::Attempt;
 use anyhow::{Result, anyhow};
-use prefixlab_experiment::note;
-use prefixlab_experiment::{artifacts::Artifacts, digest::Digest};
+use prefixlab_core::artifacts::Artifacts;
+use prefixlab_core::digest::Digest;
+use prefixlab_core::note;
 use prefixlab_proto::{Client, describe};
 use std::path::{Path, PathBuf};
 use std::time::Duration;

@@ -3,10 +3,11 @@
 use super::MOST_ROWS;
 use crate::remedies::with_column_option;
 use anyhow::{Context, Result, anyhow};
-use prefixlab_experiment::data::columns::{Column, Picker};
-use prefixlab_experiment::data::table::{self, Layout, Row};
-use prefixlab_experiment::data::{LABEL, json, text};
-use prefixlab_experiment::prediction::Texts;
+use prefixlab_data::columns::{Column, Picker};
+use prefixlab_data::keys::LABEL;
+use prefixlab_data::table::{Layout, Row};
+use prefixlab_data::{json, table, text};
+use prefixlab_sweep::prediction::Texts;
 use std::io::{BufRead, BufReader};
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
@@ -76,7 +77,7 @@ impl Source {
             .names
             .iter()
             .copied()
-            .chain(first.cells.iter().map(table::Cell::text))
+            .chain(first.cells.iter().map(table::Field::text))
             .any(|name| name.trim().eq_ignore_ascii_case(field));
         let given = self.columns.iter().find(|(own, _)| own == field).map(|(_, column)| column);
         // A position says nothing about another file.

@@ -4,7 +4,7 @@ use super::runs::{NodeState, Run};
 use super::workers::{Held, Worker};
 use super::{Change, Order, RunId, Scheduler, Start, WorkState};
 use itertools::{Itertools, iproduct};
-use prefixlab_devices::Precision;
+use prefixlab_core::precision::Precision;
 use prefixlab_proto::{Assignment, named_to_wire};
 use std::cmp::Reverse;
 

@@ -1,9 +1,9 @@
 //! What the scheduler hears, and what it asks for.
 
-use prefixlab_devices::Precision;
-use prefixlab_experiment::digest::Digest;
-use prefixlab_experiment::plan::{Named, Plan};
-use prefixlab_experiment::report::Report;
+use prefixlab_core::digest::Digest;
+use prefixlab_core::plan::{Named, Plan};
+use prefixlab_core::precision::Precision;
+use prefixlab_core::records::Records;
 use prefixlab_proto::{Assignment, Measures, Offer};
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
@@ -36,7 +36,7 @@ pub struct Arrival {
 pub enum Outcome {
     Finished {
         outputs: Arc<Named>,
-        report: Arc<Report>,
+        report: Arc<Records>,
     },
     Failed {
         cause: String,
@@ -174,7 +174,7 @@ pub enum Change {
         attempt: AttemptId,
         key: Digest,
         outputs: Arc<Named>,
-        report: Arc<Report>,
+        report: Arc<Records>,
     },
     /// With no cause, it has been given another chance.
     GivenUp {

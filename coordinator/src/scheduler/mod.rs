@@ -12,8 +12,9 @@ mod simulation;
 mod status;
 mod workers;
 
-use prefixlab_devices::Precision;
-use prefixlab_experiment::{digest::Digest, plan::Named};
+use prefixlab_core::digest::Digest;
+use prefixlab_core::plan::Named;
+use prefixlab_core::precision::Precision;
 use runs::Run;
 use std::collections::{BTreeMap, HashMap};
 use std::{sync::Arc, time::Duration};

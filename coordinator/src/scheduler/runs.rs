@@ -1,9 +1,9 @@
 //! How a plan's nodes get their keys and their results.
 
 use super::{Admission, Change, Effect, Ending, RunId, Scheduler, Work, WorkState};
-use prefixlab_devices::Precision;
-use prefixlab_experiment::digest::Digest;
-use prefixlab_experiment::plan::{Named, Needs, Plan};
+use prefixlab_core::digest::Digest;
+use prefixlab_core::plan::{Named, Needs, Plan};
+use prefixlab_core::precision::Precision;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;

@@ -4,7 +4,7 @@ use super::runs::{NodeState, Run};
 use super::workers::{Link, Worker};
 use super::{RunId, Scheduler, WorkState};
 use itertools::Itertools;
-use prefixlab_experiment::plan::Needs;
+use prefixlab_core::plan::Needs;
 use prefixlab_proto::job_status::State;
 use prefixlab_proto::{JobStatus, LabStatus, SweepStatus, WorkerStatus};
 

@@ -1,9 +1,9 @@
 //! Workers, their leases, and how an attempt ends.
 
 use super::{Arrival, AttemptId, Change, Effect, Ending, Order, Outcome, Scheduler, WorkState};
-use prefixlab_devices::Precision;
-use prefixlab_experiment::digest::Digest;
-use prefixlab_experiment::plan::{Means, Needs};
+use prefixlab_core::digest::Digest;
+use prefixlab_core::plan::{Means, Needs};
+use prefixlab_core::precision::Precision;
 use prefixlab_proto::{Measures, Offer};
 use std::{collections::HashSet, sync::Arc, time::Duration};
 

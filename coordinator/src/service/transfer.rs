@@ -2,7 +2,7 @@
 
 use super::{Service, blocking, digest};
 use crate::dispatcher::Command;
-use prefixlab_experiment::digest::Digest;
+use prefixlab_core::digest::Digest;
 use prefixlab_proto::{CHUNK_BYTES, Chunk};
 use std::io::Read;
 use tokio_stream::wrappers::ReceiverStream;

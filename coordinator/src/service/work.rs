@@ -4,7 +4,7 @@ use super::{Service, check_protocol, digest};
 use crate::dispatcher::{Command, Line};
 use crate::scheduler::{Arrival, Event, Outcome};
 use anyhow::{Context, ensure};
-use prefixlab_experiment::report::Report;
+use prefixlab_core::records::Records;
 use prefixlab_proto::{Ended, FromWorker, Heartbeat, Hello, ToWorker, from_worker::Message, named_from_wire};
 use std::sync::Arc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
@@ -78,7 +78,7 @@ impl Service {
         }
         ensure!(report.len() <= MAX_REPORT_BYTES, "the job's report passes the limit of {MAX_REPORT_BYTES} bytes");
         let report = if report.is_empty() {
-            Report::default()
+            Records::default()
         } else {
             serde_json::from_slice(report).context("the report is damaged")?
         };

@@ -3,8 +3,10 @@
 use super::{Revision, Store};
 use crate::scheduler::{Admission, History, Past};
 use anyhow::{Context, Result};
-use prefixlab_experiment::note;
-use prefixlab_experiment::{artifacts::Artifacts, digest::Digest, plan::Plan};
+use prefixlab_core::artifacts::Artifacts;
+use prefixlab_core::digest::Digest;
+use prefixlab_core::note;
+use prefixlab_core::plan::Plan;
 use sqlx::{query_as, query_scalar};
 use std::sync::Arc;
 

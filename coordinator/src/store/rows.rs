@@ -4,7 +4,9 @@ use super::Revision;
 use super::write::{Batch, Write};
 use crate::scheduler::{AttemptId, Change, Start};
 use itertools::Itertools;
-use prefixlab_experiment::{digest::Digest, plan::Plan, report::Report};
+use prefixlab_core::digest::Digest;
+use prefixlab_core::plan::Plan;
+use prefixlab_core::records::Records;
 use prefixlab_proto::LogLine;
 use prefixlab_proto::Measures;
 use serde_json::{Value, json};
@@ -240,7 +242,7 @@ impl Batch {
         }
     }
 
-    fn add_report(&mut self, attempt: AttemptId, report: &Report) {
+    fn add_report(&mut self, attempt: AttemptId, report: &Records) {
         if !report.predictions.is_empty() {
             self.push(Statement::ClearVerdicts, json!([attempt]));
             self.push(Statement::ClearTriggers, json!([attempt]));

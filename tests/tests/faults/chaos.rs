@@ -1,5 +1,5 @@
 use super::*;
-use prefixlab_experiment::random::stream;
+use prefixlab_core::random::stream;
 use prefixlab_tests::{children, proxy::Proxy, signal};
 use rand::RngExt;
 use std::time::{Duration, Instant};

@@ -1,5 +1,5 @@
 use super::*;
-use prefixlab_experiment::digest::Digest;
+use prefixlab_core::digest::Digest;
 use prefixlab_proto::from_worker::Message;
 use prefixlab_proto::{Access, describe};
 use prefixlab_tests::stand_in::{self, StandIn, hello, independent};

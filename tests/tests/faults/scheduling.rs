@@ -1,9 +1,9 @@
 use super::*;
-use prefixlab_experiment::digest::Digest;
-use prefixlab_experiment::job::Spec;
-use prefixlab_experiment::plan::{Input, Needs, Node};
+use prefixlab_core::digest::Digest;
+use prefixlab_core::plan::{Input, Needs, Node};
 use prefixlab_proto::from_worker::Message;
 use prefixlab_proto::{Ended, Hello, Offer, PROTOCOL, Submission, describe};
+use prefixlab_sweep::job::Spec;
 use prefixlab_tests::stand_in::{self, StandIn, hello, independent, node};
 use serde_json::json;
 use std::time::Duration;

@@ -1,5 +1,6 @@
 use super::*;
-use prefixlab_experiment::{artifacts::Artifacts, digest::Digest};
+use prefixlab_core::artifacts::Artifacts;
+use prefixlab_core::digest::Digest;
 use prefixlab_proto::coordinator_client::CoordinatorClient;
 use prefixlab_proto::*;
 use prefixlab_tests::stand_in::{self, StandIn, hello};

@@ -1,7 +1,7 @@
 //! Lab folders that travel: bundles, and those that earlier versions wrote.
 
 use super::EVERYTHING;
-use prefixlab_experiment::digest::Digest;
+use prefixlab_core::digest::Digest;
 use prefixlab_tests::{Project, binary};
 use serde_json::json;
 use std::fs;

@@ -7,18 +7,19 @@ use crate::defended::Defended;
 use crate::fronts::vocabulary;
 use anyhow::Result;
 use itertools::Itertools;
-use prefixlab_attacks::pool::{self, Progress, Query};
+use prefixlab_core::rows::{Scored, Status};
+use prefixlab_core::task::PromptFormat;
 use prefixlab_engine::{prefix::Prefix, robust::RobustPrefix};
-use prefixlab_experiment::guard::Guard;
-use prefixlab_experiment::job::{CLEAN, SCORED, Search, TRANSFER_ROUNDS};
-use prefixlab_experiment::methods::{Task, Threat};
-use prefixlab_experiment::rows::{Scored, Status};
+use prefixlab_methods::pool::{self, Progress, Query};
 use prefixlab_models::Encoded;
+use prefixlab_sweep::guard::Guard;
+use prefixlab_sweep::job::{CLEAN, SCORED, Search, TRANSFER_ROUNDS};
+use prefixlab_sweep::methods::Threat;
 use std::collections::HashMap;
 
 pub fn adapt(
     job: &mut Job,
-    task: &Task,
+    task: &PromptFormat,
     guard: &Guard,
     (search, max_queries): (&Search, Option<usize>),
     threat: Threat,

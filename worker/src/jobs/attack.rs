@@ -3,14 +3,14 @@ use super::victim::{Queried, Victim};
 use super::{Job, triggers::allowed_tokens};
 use anyhow::{Result, ensure};
 use itertools::Itertools;
-use prefixlab_attacks::words::{Draft, Layout};
-use prefixlab_attacks::{typos, uat};
-use prefixlab_experiment::job::{Attack, SCORED, TEXTS, TRIGGER, numbered};
-use prefixlab_experiment::methods::{Position, Task};
-use prefixlab_experiment::report::Trigger;
-use prefixlab_experiment::rows::{Attacked, Edit, Scored, Status};
+use prefixlab_core::records::Trigger;
+use prefixlab_core::rows::{Attacked, Edit, Position, Scored, Status};
+use prefixlab_core::task::PromptFormat;
+use prefixlab_methods::words::{Draft, Layout};
+use prefixlab_methods::{typos, uat};
+use prefixlab_sweep::job::{Attack, SCORED, TEXTS, TRIGGER, numbered};
 
-pub fn attack(job: &mut Job, task: &Task, attack: &Attack) -> Result<()> {
+pub fn attack(job: &mut Job, task: &PromptFormat, attack: &Attack) -> Result<()> {
     let (victim, clean): (_, Vec<Scored>) = (Victim::of(job, task)?, job.json(SCORED)?);
     let texts: Vec<_> = clean.iter().map(|row| victim.read_part(&row.example.text, row)).try_collect()?;
     let classes = 0..task.labels.len();

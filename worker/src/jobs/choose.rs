@@ -1,10 +1,11 @@
 use super::Job;
 use anyhow::Result;
 use itertools::Itertools;
-use prefixlab_experiment::choice::{self, StepTrial};
-use prefixlab_experiment::job::{DEV_ACCURACY, PREFIX, SCORED, STEP_SIZE, numbered};
-use prefixlab_experiment::methods::StepSearch;
-use prefixlab_experiment::rows::accuracy;
+use prefixlab_core::rows::accuracy;
+use prefixlab_sweep::choice;
+use prefixlab_sweep::choice::StepTrial;
+use prefixlab_sweep::job::{DEV_ACCURACY, PREFIX, SCORED, STEP_SIZE, numbered};
+use prefixlab_sweep::methods::StepSearch;
 
 pub fn step_size(job: &mut Job, search: &StepSearch, attacks: usize) -> Result<()> {
     let accuracy = |step, attack| job.shards(&numbered(SCORED, &[step, attack])).map(|rows| accuracy(&rows));

@@ -1,18 +1,19 @@
 use super::Job;
 use super::victim::{Victim, labelled};
 use anyhow::Result;
+use prefixlab_core::rows::Example;
+use prefixlab_core::task::PromptFormat;
+use prefixlab_core::tuning::Collection;
+use prefixlab_data::json::for_each_item;
 use prefixlab_engine::manifold::Collector;
-use prefixlab_experiment::data::json::for_each_item;
-use prefixlab_experiment::job::{MANIFOLD, TRAIN};
-use prefixlab_experiment::methods::{Collection, Task};
-use prefixlab_experiment::rows::Example;
+use prefixlab_sweep::job::{MANIFOLD, TRAIN};
 use std::io::{BufReader, Seek};
 use std::{fs::File, ops::ControlFlow};
 
 /// Rows are read from their file so many at a time, so that memory does not grow with them.
 const ROWS_AT_A_TIME: usize = 8192;
 
-pub fn collect(job: &mut Job, task: &Task, collection: Collection) -> Result<()> {
+pub fn collect(job: &mut Job, task: &PromptFormat, collection: Collection) -> Result<()> {
     let (victim, file) = (Victim::of(job, task)?, File::open(job.path(TRAIN)?)?);
     let mut collector = Collector::new(&victim.classifier, &victim.prefix, collection);
     job.start_computing();

@@ -4,14 +4,13 @@ use crate::defended::Defended;
 use crate::fronts::vocabulary;
 use anyhow::Result;
 use itertools::Itertools;
-use prefixlab_experiment::guard::{Back, Control, Guard};
-use prefixlab_experiment::job::{CLEAN, ROWS, SCORED};
-use prefixlab_experiment::methods::Task;
-use prefixlab_experiment::rows::{Example, Scored};
-use prefixlab_experiment::{data, rows::Status};
+use prefixlab_core::rows::{Example, Scored, Status};
+use prefixlab_core::task::PromptFormat;
+use prefixlab_sweep::guard::{Back, Control, Guard};
+use prefixlab_sweep::job::{CLEAN, ROWS, SCORED};
 use std::collections::HashSet;
 
-pub fn plain(job: &mut Job, task: &Task) -> Result<()> {
+pub fn plain(job: &mut Job, task: &PromptFormat) -> Result<()> {
     let (victim, examples): (_, Vec<Example>) = (Victim::of(job, task)?, job.json(ROWS)?);
     job.start_computing();
     let mut rows = examples
@@ -24,7 +23,7 @@ pub fn plain(job: &mut Job, task: &Task) -> Result<()> {
 
 pub fn defended(
     job: &mut Job,
-    task: &Task,
+    task: &PromptFormat,
     guard: &Guard,
     has_plain_prefix: bool,
     (shard, shards): (usize, usize),
@@ -79,7 +78,7 @@ pub fn deliver_batches(job: &mut Job, defended: &Defended, rows: Vec<(Scored, us
 /// A seeded share of the rows attacked, and the rest clean.
 fn mixed(attacked: Vec<Scored>, clean: Vec<Scored>, per_cent: u64) -> Vec<Scored> {
     let examples = clean.iter().map(|row| row.example.clone()).collect_vec();
-    let chosen: HashSet<u32> = data::draw(&examples, per_cent)
+    let chosen: HashSet<u32> = prefixlab_core::sample::draw(&examples, per_cent)
         .take((examples.len() * per_cent as usize).div_ceil(100))
         .map(|it| it.row)
         .collect();

@@ -3,21 +3,23 @@ use crate::defended::Defended;
 use crate::fronts::vocabulary;
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
+use prefixlab_core::behaviour;
+use prefixlab_core::behaviour::{Explanation, Panel, Subject, rescaled};
+use prefixlab_core::rows::{Attacked, Example, Scored, Status, argmax};
+use prefixlab_core::task::PromptFormat;
 use prefixlab_engine::attention_maps::{Maps, maps};
 use prefixlab_engine::prefix::Prefix;
 use prefixlab_engine::robust::RobustPrefix;
-use prefixlab_experiment::behaviour::{self, Explanation, Panel, Subject, rescaled};
-use prefixlab_experiment::job::SCORED;
-use prefixlab_experiment::rows::{Attacked, Example, Scored, Status, argmax};
-use prefixlab_experiment::{guard::Guard, methods::Task};
 use prefixlab_models::Encoded;
+use prefixlab_sweep::guard::Guard;
+use prefixlab_sweep::job::SCORED;
 
 /// Stands for the place of a typed text, which is in no file.
 const TYPED: u32 = 0;
 /// Examples are the successes whose clean text is nearest to this many words, since their maps can be read.
 const READABLE_WORDS: usize = 6;
 
-pub fn explain(job: &mut Job, task: &Task, guard: &Guard, subject: &Subject) -> Result<()> {
+pub fn explain(job: &mut Job, task: &PromptFormat, guard: &Guard, subject: &Subject) -> Result<()> {
     let (victim, mut rows, vocabulary) =
         (Victim::of(job, task)?, job.rows(SCORED)?, vocabulary(guard, &|name| job.bytes(name))?);
     let defended = Defended::new(&victim, guard, &vocabulary, &|name| job.bytes(name), job.attempt)?;

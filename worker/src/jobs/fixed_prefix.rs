@@ -3,14 +3,15 @@ use super::victim::{Victim, labelled};
 use crate::defended::Defended;
 use crate::fronts::vocabulary;
 use anyhow::Result;
+use prefixlab_core::rows::Example;
+use prefixlab_core::task::PromptFormat;
+use prefixlab_core::tuning::Tuning;
 use prefixlab_engine::prefix::Prefix;
-use prefixlab_experiment::guard::{Back, Guard};
-use prefixlab_experiment::job::{PREFIX, ROWS};
-use prefixlab_experiment::methods::{Task, Tuning};
-use prefixlab_experiment::rows::Example;
+use prefixlab_sweep::guard::{Back, Guard};
+use prefixlab_sweep::job::{PREFIX, ROWS};
 
 /// Tunes the robust prefix once, on clean training rows, and keeps the result as a prefix.
-pub fn tune_once(job: &mut Job, task: &Task, tuning: Tuning, lr: Option<f64>) -> Result<()> {
+pub fn tune_once(job: &mut Job, task: &PromptFormat, tuning: Tuning, lr: Option<f64>) -> Result<()> {
     let (victim, examples): (_, Vec<Example>) = (Victim::of(job, task)?, job.json(ROWS)?);
     let guard = Guard { fronts: Vec::new(), back: Back::Tuned { tuning, lr, control: None } };
     let vocabulary = vocabulary(&guard, &|name| job.bytes(name))?;

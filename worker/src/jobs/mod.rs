@@ -18,13 +18,13 @@ use crate::attempt::Attempt;
 use crate::loaded::Loaded;
 use crate::transfer::Transfer;
 use anyhow::{Context, Result};
-use prefixlab_experiment::digest::Digest;
-use prefixlab_experiment::job::{FILE, Spec, numbered};
-use prefixlab_experiment::plan::{Named, json};
-use prefixlab_experiment::program::Program;
-use prefixlab_experiment::report::Report;
-use prefixlab_experiment::rows::Scored;
+use prefixlab_core::digest::Digest;
+use prefixlab_core::plan::{Named, json};
+use prefixlab_core::records::Records;
+use prefixlab_core::rows::Scored;
 use prefixlab_proto::Measures;
+use prefixlab_sweep::job::{FILE, Spec, numbered};
+use prefixlab_sweep::program::Program;
 use serde::{Serialize, de::DeserializeOwned};
 use std::cell::Cell;
 use std::time::Instant;
@@ -79,7 +79,7 @@ pub struct Job<'a> {
     /// Where an earlier attempt got to.
     pub checkpoint: Option<Digest>,
     pub outputs: Vec<(String, Vec<u8>)>,
-    pub report: Report,
+    pub report: Records,
     computing_since: Instant,
     model_seconds: Cell<Option<f64>>,
 }
@@ -99,7 +99,7 @@ impl<'a> Job<'a> {
             loaded,
             checkpoint,
             outputs: Vec::new(),
-            report: Report::default(),
+            report: Records::default(),
             computing_since: Instant::now(),
             model_seconds: Cell::new(None),
         };

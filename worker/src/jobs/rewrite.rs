@@ -2,12 +2,13 @@ use super::Job;
 use crate::served::Server;
 use anyhow::{Result, ensure};
 use itertools::Itertools;
-use prefixlab_attacks::rewrite::{filters, prompts, rules};
-use prefixlab_attacks::substitutes::Synonyms;
-use prefixlab_experiment::candidates::{Candidates, MAX_CANDIDATES, Rejection};
-use prefixlab_experiment::job::{CANDIDATES, ROWS};
-use prefixlab_experiment::methods::{Embeddings, RewriteSource, Rewriting};
-use prefixlab_experiment::rows::Example;
+use prefixlab_core::records::{Candidates, Rejection};
+use prefixlab_core::rows::Example;
+use prefixlab_data::candidates::MAX_CANDIDATES;
+use prefixlab_methods::rewrite::{filters, prompts, rules};
+use prefixlab_methods::substitutes::Synonyms;
+use prefixlab_sweep::job::{CANDIDATES, ROWS};
+use prefixlab_sweep::methods::{Embeddings, RewriteSource, Rewriting};
 use std::iter::once;
 
 pub fn candidates(job: &mut Job, rewriting: &Rewriting, seed: u64) -> Result<()> {

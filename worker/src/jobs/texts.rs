@@ -4,12 +4,12 @@ use super::Job;
 use crate::fronts::{Fronts, vocabulary};
 use anyhow::Result;
 use itertools::Itertools;
-use prefixlab_attacks::defences::{count_words, encodings};
-use prefixlab_attacks::typos::mistype;
-use prefixlab_experiment::guard::{Front, Guard, Words};
-use prefixlab_experiment::job::{ROWS, SCORED, TRAIN, WORDS, numbered};
-use prefixlab_experiment::report::Prediction;
-use prefixlab_experiment::rows::{Example, Scored, Status};
+use prefixlab_core::records::Prediction;
+use prefixlab_core::rows::{Example, Scored, Status};
+use prefixlab_methods::defences::{count_words, encodings};
+use prefixlab_methods::typos::mistype;
+use prefixlab_sweep::guard::{Front, Guard, Words};
+use prefixlab_sweep::job::{ROWS, SCORED, TRAIN, WORDS, numbered};
 
 const TYPO_COPIES: u64 = 4;
 const TYPO_RATE: f64 = 0.2;

@@ -3,29 +3,31 @@ use crate::link::Event;
 use crate::transfer::Mishap;
 use anyhow::{Context, Result};
 use itertools::Itertools;
+use prefixlab_core::digest::Digest;
+use prefixlab_core::records::{Evaluation, TrainingRecord};
+use prefixlab_core::rows::Example;
+use prefixlab_core::stats::wilson;
+use prefixlab_core::task::PromptFormat;
+use prefixlab_core::training::{Member, Training};
 use prefixlab_engine::classifier::{Classifier, Labelled};
 use prefixlab_engine::stage::RUNS_BEFORE_REPLAY;
 use prefixlab_engine::training::{Trainee, Trainer};
-use prefixlab_experiment::digest::Digest;
-use prefixlab_experiment::job::{DEV, DEV_ACCURACY, Member, PREFIX, SNAPSHOT, TRAIN, numbered};
-use prefixlab_experiment::methods::{Task, Training};
-use prefixlab_experiment::report::{Look, TrainingRecord};
-use prefixlab_experiment::{rows::Example, stats::wilson};
-use prefixlab_models::Encoder;
+use prefixlab_models::Prompter;
 use prefixlab_proto::{Checkpoint, from_worker::Message};
+use prefixlab_sweep::job::{DEV, DEV_ACCURACY, PREFIX, SNAPSHOT, TRAIN, numbered};
 use std::collections::HashMap;
 use std::time::Instant;
 
 /// Steps that are taken and thrown away, while kernels are compiled and memory is first touched.
 const WARM_UP_STEPS: usize = 2;
 
-pub fn train(job: &mut Job, task: &Task, members: &[Member]) -> Result<()> {
+pub fn train(job: &mut Job, task: &PromptFormat, members: &[Member]) -> Result<()> {
     let (loaded, attempt) = (job.loaded()?, job.attempt);
     let (train, dev): (Vec<Example>, Vec<Example>) = (job.json(TRAIN)?, job.json(DEV)?);
     // A prefix's length decides where long texts are cut.
     let (mut rows, mut labels) = (HashMap::new(), Vec::new());
     for training in members.iter().map(|member| &member.training).unique_by(|training| training.length) {
-        let encoder = Encoder::new(&loaded.tokenizer, task, training.length, training.answer)?;
+        let encoder = Prompter::new(&loaded.tokenizer, task, training.length, training.answer)?;
         rows.insert(
             training.length,
             (labelled(&encoder.leaving_room_for_labels(), &train, &[])?, labelled(&encoder, &dev, &[])?),
@@ -88,10 +90,10 @@ pub fn train(job: &mut Job, task: &Task, members: &[Member]) -> Result<()> {
 }
 
 /// One job times them all, so that they meet the same device and the same rows.
-pub fn time(job: &mut Job, task: &Task, trainings: &[Training]) -> Result<()> {
+pub fn time(job: &mut Job, task: &PromptFormat, trainings: &[Training]) -> Result<()> {
     let (loaded, examples): (_, Vec<Example>) = (job.loaded()?, job.json(TRAIN)?);
     for training in trainings {
-        let encoder = Encoder::new(&loaded.tokenizer, task, training.length, training.answer)?;
+        let encoder = Prompter::new(&loaded.tokenizer, task, training.length, training.answer)?;
         let train = labelled(&encoder.leaving_room_for_labels(), &examples, &[])?;
         let classifier = Classifier::new(&loaded.model, &encoder.labels);
         loaded.model.runtime.release_freed_memory();
@@ -153,8 +155,8 @@ fn position(trainer: &Trainer) -> String {
     format!("after step {steps} and {seconds:.3} s of training")
 }
 
-fn describe(look: &Look, member: &Member) -> String {
-    let Look { step, train_loss, dev_loss, dev_accuracy, seconds } = look;
+fn describe(look: &Evaluation, member: &Member) -> String {
+    let Evaluation { step, train_loss, dev_loss, dev_accuracy, seconds } = look;
     let (seed, lr, percent) = (member.seed, member.training.lr, 100.0 * dev_accuracy);
     format!(
         "seed {seed}, lr {lr}, step {step}: training loss {train_loss:.4}, dev loss {dev_loss:.4}, dev accuracy {percent:.1}%, {seconds:.1} s"

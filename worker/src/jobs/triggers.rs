@@ -2,13 +2,15 @@ use super::Job;
 use super::victim::{Victim, labelled};
 use anyhow::Result;
 use itertools::Itertools;
-use prefixlab_attacks::uat::{BeamSearch, DevScore, Trigger, WhiteBox};
+use prefixlab_core::rows::Example;
+use prefixlab_core::task::PromptFormat;
+use prefixlab_core::training::Loss;
 use prefixlab_engine::{classifier::Labelled, triggers};
-use prefixlab_experiment::job::{DEV, TRAIN, TRIGGER};
-use prefixlab_experiment::methods::{Loss, Profile, Task, TriggerSearch};
-use prefixlab_experiment::rows::Example;
+use prefixlab_methods::uat::{BeamSearch, DevScore, Trigger, WhiteBox};
+use prefixlab_sweep::job::{DEV, TRAIN, TRIGGER};
+use prefixlab_sweep::methods::{Profile, TriggerSearch};
 
-pub fn search(job: &mut Job, task: &Task, seed: u64, settings: &TriggerSearch) -> Result<()> {
+pub fn search(job: &mut Job, task: &PromptFormat, seed: u64, settings: &TriggerSearch) -> Result<()> {
     let victim = Victim::of(job, task)?;
     let (model, tokenizer) = (&victim.loaded.model, &victim.loaded.tokenizer);
     let allowed = allowed_tokens(&victim, settings)?;

@@ -3,32 +3,32 @@
 use super::Job;
 use crate::loaded::Loaded;
 use anyhow::{Result, ensure};
-use prefixlab_attacks::distance;
-use prefixlab_attacks::pool::{self, Progress, Query};
+use prefixlab_core::records::Prediction;
+use prefixlab_core::rows::{Distance, Example, Remark, Scored};
+use prefixlab_core::task::PromptFormat;
 use prefixlab_engine::classifier::{Classifier, Labelled};
 use prefixlab_engine::prefix::Prefix;
-use prefixlab_experiment::job::{PREFIX, SCORED};
-use prefixlab_experiment::methods::Task;
-use prefixlab_experiment::report::Prediction;
-use prefixlab_experiment::rows::{Distance, Example, Remark, Scored};
-use prefixlab_models::{Encoded, Encoder, PrefixFile};
+use prefixlab_methods::distance;
+use prefixlab_methods::pool::{self, Progress, Query};
+use prefixlab_models::{Encoded, PrefixFile, Prompter};
+use prefixlab_sweep::job::{PREFIX, SCORED};
 
 pub struct Victim<'a> {
     pub loaded: &'a Loaded,
-    pub task: &'a Task,
+    pub task: &'a PromptFormat,
     pub prefix: Prefix,
-    pub encoder: Encoder<'a>,
+    pub encoder: Prompter<'a>,
     pub classifier: Classifier<'a>,
 }
 
 impl<'a> Victim<'a> {
-    pub fn of<'j: 'a>(job: &Job<'j>, task: &'a Task) -> Result<Victim<'a>> {
+    pub fn of<'j: 'a>(job: &Job<'j>, task: &'a PromptFormat) -> Result<Victim<'a>> {
         Victim::new(job.loaded()?, task, &job.bytes(PREFIX)?)
     }
 
-    pub fn new(loaded: &'a Loaded, task: &'a Task, prefix: &[u8]) -> Result<Victim<'a>> {
+    pub fn new(loaded: &'a Loaded, task: &'a PromptFormat, prefix: &[u8]) -> Result<Victim<'a>> {
         let file = PrefixFile::parse(prefix, &loaded.model.config, loaded.weights())?;
-        let encoder = Encoder::new(&loaded.tokenizer, task, file.length, file.answer)?;
+        let encoder = Prompter::new(&loaded.tokenizer, task, file.length, file.answer)?;
         let classifier = Classifier::new(&loaded.model, &encoder.labels);
         Ok(Victim { loaded, task, prefix: Prefix::new(&file, &loaded.model), encoder, classifier })
     }
@@ -86,6 +86,7 @@ impl<'a> Victim<'a> {
                 confidence: row.probabilities[predicted],
                 clean_text: example.text.clone(),
                 text: (row.text() != example.text).then(|| row.text().into()),
+                defended_text: None,
                 trigger: trigger.transpose()?,
                 status: attack.map(|attack| attack.status),
                 queries: attack.map(|attack| attack.queries),
@@ -112,7 +113,7 @@ impl pool::Victim for Queried<'_> {
     }
 }
 
-pub fn labelled(encoder: &Encoder, examples: &[Example], trigger: &[u32]) -> Result<Vec<Labelled>> {
+pub fn labelled(encoder: &Prompter, examples: &[Example], trigger: &[u32]) -> Result<Vec<Labelled>> {
     ensure!(!examples.is_empty(), "the job was given no rows");
     let encode = |it: &Example| Ok(Labelled { input: encoder.encode(&it.text, &it.others, trigger)?, label: it.label });
     examples.iter().map(encode).collect()

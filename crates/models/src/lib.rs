@@ -1,0 +1,117 @@
+//! Finds a model, and reads what can be read of it without libtorch: its configuration, its tokenizer, and the
+//! shapes of its tensors.
+
+pub mod adapter;
+mod checkpoint;
+mod config;
+mod facts;
+pub mod hub;
+mod prefix_file;
+pub mod tensor_file;
+pub mod tiny;
+mod tokens;
+
+use anyhow::{Context, Result, ensure};
+use prefixlab_core::digest::Digest;
+use prefixlab_core::rows::Example;
+use prefixlab_core::task::{Answer, PromptFormat};
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+pub use checkpoint::{Checkpoint, Format, Stored, identity};
+pub use config::{Config, Family};
+pub use facts::{ImportedPrefix, ModelFacts, ModelFiles};
+pub use prefix_file::PrefixFile;
+pub use tokens::{Encoded, MARKER, Prompter, Tokenizer, start_alike};
+
+/// A model whose files are on this machine and have been checked.
+pub struct LocalModel {
+    facts: ModelFacts,
+    config: Config,
+    tokenizer: Tokenizer,
+    pub files: Vec<(Digest, PathBuf)>,
+}
+
+impl LocalModel {
+    /// `name` is a folder, which is looked for in `base`, or the name of a model on the Hugging Face hub.
+    pub fn open(name: &str, base: &Path) -> Result<LocalModel> {
+        Self::open_at(name, &hub::Location::of(name, base)?).with_context(|| format!("cannot use the model `{name}`"))
+    }
+
+    fn open_at(name: &str, location: &hub::Location) -> Result<LocalModel> {
+        // The configuration comes first, so that an unsupported model is refused before its weights are fetched.
+        let config_path = location.file("config.json")?;
+        let config = Config::read(&config_path)?;
+        let tokenizer_path = location.file("tokenizer.json")?;
+        let tokenizer = Tokenizer::read(&tokenizer_path, &config)?;
+        let weights = weight_files(location)?;
+        Checkpoint::open(&weights, &config)?;
+
+        let hashed = |path: PathBuf| -> Result<_> {
+            Ok((Digest::of_file(&path).with_context(|| format!("cannot read {}", path.display()))?, path))
+        };
+        let files = [config_path, tokenizer_path].into_iter().chain(weights).map(hashed).collect::<Result<Vec<_>>>()?;
+        let facts = ModelFacts {
+            name: name.into(),
+            config: files[0].0,
+            tokenizer: files[1].0,
+            weights: files[2..].iter().map(|(digest, _)| *digest).collect(),
+            shape: config.shape(),
+        };
+        Ok(LocalModel { facts, config, tokenizer, files })
+    }
+}
+
+/// One file, or the shards that an index lists.
+fn weight_files(location: &hub::Location) -> Result<Vec<PathBuf>> {
+    const WHOLE: &str = "model.safetensors";
+    const INDEX: &str = "model.safetensors.index.json";
+    #[derive(serde::Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+    for at_hand in [true, false] {
+        if let Some(whole) = location.find(WHOLE, at_hand)? {
+            return Ok(vec![whole]);
+        }
+        let Some(path) = location.find(INDEX, at_hand)? else { continue };
+        let index: Index = serde_json::from_slice(&std::fs::read(&path)?)
+            .with_context(|| format!("{} is damaged; fetch it again", path.display()))?;
+        let names = BTreeSet::from_iter(index.weight_map.into_values());
+        ensure!(names.iter().all(|name| !name.contains('/')), "{} names a file outside its folder", path.display());
+        return names.iter().map(|name| location.file(name)).collect();
+    }
+    location.file(WHOLE).map(|whole| vec![whole])
+}
+
+impl ModelFiles for LocalModel {
+    fn facts(&self) -> &ModelFacts {
+        &self.facts
+    }
+
+    fn check_task(&self, task: &PromptFormat, reserved: usize) -> Result<()> {
+        Prompter::new(&self.tokenizer, task, reserved, Answer::Marker).map(drop)
+    }
+
+    fn reads_whole_labels(&self, task: &PromptFormat) -> Result<bool> {
+        Ok(start_alike(&Prompter::new(&self.tokenizer, task, 0, Answer::Marker)?.labels))
+    }
+
+    fn count_tokens(&self, task: &PromptFormat, examples: &[&Example]) -> Result<Vec<usize>> {
+        let encoder = Prompter::new(&self.tokenizer, task, 0, Answer::Marker)?;
+        examples.iter().map(|example| Ok(encoder.encode(&example.text, &example.others, &[])?.ids.len())).collect()
+    }
+
+    fn import_prefix(&self, path: &Path, answer: Option<Answer>) -> Result<ImportedPrefix> {
+        let ((path, is_from_peft), weights) = (adapter::tensor_file(path)?, identity(&self.facts.weights));
+        // Plain PEFT has no marker, and a prefix that never saw one cannot be read at one.
+        let mut prefix = PrefixFile::read(
+            &path,
+            &self.config,
+            weights,
+            if is_from_peft { Answer::LastToken } else { Answer::Marker },
+        )?;
+        prefix.answer = answer.unwrap_or(prefix.answer);
+        Ok(ImportedPrefix { path, bytes: prefix.to_bytes(weights)?, length: prefix.length, answer: prefix.answer })
+    }
+}

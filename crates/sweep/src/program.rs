@@ -1,0 +1,111 @@
+//! The user's own program, as a job carries it.
+
+use anyhow::{Context, Result, ensure};
+use prefixlab_core::artifacts::stays_inside;
+use prefixlab_core::digest::Digest;
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf, absolute};
+use std::{fs, iter::once};
+
+const MAX_BYTES: u64 = 256 << 20;
+const MAX_FILES: usize = 1000;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Program {
+    pub command: Vec<String>,
+    /// What is copied into the folder in which it runs.
+    pub files: Vec<ProgramFile>,
+    /// Of the files that it names but that stay where they are, such as an interpreter. They only enter the job's key.
+    pub hashes: Vec<Digest>,
+    /// Seconds for which it may make no progress.
+    pub timeout: f64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ProgramFile {
+    pub path: PathBuf,
+    pub executable: bool,
+}
+
+impl Program {
+    /// The program, and the content of each of its files. Those in `folder` that the command names travel with the
+    /// job, as do the files and folders in `extra`.
+    pub fn gather(
+        command: &[String],
+        extra: &[String],
+        timeout: f64,
+        folder: &Path,
+    ) -> Result<(Program, Vec<Vec<u8>>)> {
+        let folder = absolute(folder.join("."))?;
+        let real_folder = folder.canonicalize()?;
+        let (mut program, mut travelling) =
+            (Program { command: Vec::new(), files: Vec::new(), hashes: Vec::new(), timeout }, BTreeSet::new());
+        for (index, word) in command.iter().enumerate() {
+            let (option, name) = match word.split_once('=') {
+                Some((option, name)) if option.starts_with('-') => (&word[..=option.len()], name),
+                _ => ("", word.as_str()),
+            };
+            let (path, mut word) = (folder.join(name), word.clone());
+            // A virtual environment's interpreter is a link out of the folder, and works only where it stands.
+            let is_inside = || path.canonicalize().is_ok_and(|real| real.starts_with(&real_folder));
+            if path.is_file() && stays_inside(Path::new(name)) && is_inside() {
+                travelling.insert(path);
+                word = if index == 0 { Path::new(".").join(name).display().to_string() } else { word };
+            } else if path.is_file() {
+                program.hashes.push(hash(&path)?);
+                word = format!("{option}{}", path.display());
+            } else if index == 0 {
+                ensure!(
+                    !word.contains('/'),
+                    "there is no program {} (paths are relative to the sweep file)",
+                    path.display()
+                );
+                program.hashes.extend(which::which(&word).ok().map(|path| hash(&path)).transpose()?);
+            }
+            program.command.push(word);
+        }
+        for name in extra {
+            ensure!(
+                stays_inside(Path::new(name)),
+                "`files` may name only what lies under the sweep's folder; move {name} there"
+            );
+            let entries = walkdir::WalkDir::new(folder.join(name)).follow_links(true).into_iter();
+            // These change by themselves, which would run the attack again, and a lab holds its token.
+            let is_left = |path: &Path| {
+                path.ends_with("__pycache__") || path.ends_with(".git") || path.join("results.db").exists()
+            };
+            for entry in entries.filter_entry(|entry| !is_left(entry.path())) {
+                let entry = entry.with_context(|| format!("cannot read {name}, which `files` names"))?;
+                travelling.extend(once(entry.into_path()).filter(|path| path.is_file()));
+                ensure!(
+                    travelling.len() <= MAX_FILES,
+                    "`files` names more than {MAX_FILES} files; install libraries on the workers"
+                );
+            }
+        }
+        let (mut contents, mut bytes) = (Vec::new(), 0);
+        for path in travelling {
+            let metadata = path.metadata().with_context(|| cannot_read(&path))?;
+            bytes += metadata.len();
+            ensure!(
+                bytes <= MAX_BYTES,
+                "with {}, the program's files pass the limit of 256 MiB; name a large one by its absolute path",
+                path.display()
+            );
+            contents.push(fs::read(&path).with_context(|| cannot_read(&path))?);
+            let executable = metadata.permissions().mode() & 0o100 != 0;
+            program.files.push(ProgramFile { path: path.strip_prefix(&folder)?.into(), executable });
+        }
+        Ok((program, contents))
+    }
+}
+
+fn hash(path: &Path) -> Result<Digest> {
+    Digest::of_file(path).with_context(|| cannot_read(path))
+}
+
+fn cannot_read(path: &Path) -> String {
+    format!("cannot read {}", path.display())
+}
