@@ -13,7 +13,7 @@ export LIBTORCH := $(CURDIR)/.tools/libtorch/torch
 
 BUILD_TOOLS := .tools/libtorch/$(TORCH) .tools/cuda-headers/headers
 
-.PHONY: build demo test stand-ins check-gpu lint licences bench wheel check-wheel
+.PHONY: build demo test stand-ins check-gpu format lint licences bench wheel check-wheel
 
 build: $(BUILD_TOOLS)
 	cargo build $(CARGO_FLAGS)
@@ -33,8 +33,16 @@ check-gpu: build stand-ins .tools/peer/installed
 	cargo test $(CARGO_FLAGS) --test counting -- --ignored --nocapture
 	tests/gpu/rehearse.sh
 
+# A macro declares these modules, so cargo fmt does not find them.
+METHODS := $(wildcard $(addprefix crates/methods/src/,attacks/*.rs attacks/*/mod.rs defences/*.rs))
+
+format:
+	cargo fmt --all
+	rustfmt --edition 2024 $(METHODS)
+
 lint: $(BUILD_TOOLS) .tools/lint/installed
 	cargo fmt --all --check
+	rustfmt --edition 2024 --check $(METHODS)
 	cargo clippy $(CARGO_FLAGS) --all-targets -- --deny warnings
 	.tools/lint/bin/ruff format --check bench examples python tests/installed crates/engine/tests
 	.tools/lint/bin/ruff check bench examples python tests/installed crates/engine/tests

@@ -11,7 +11,8 @@ use itertools::Itertools;
 use prefixlab_coordinator::reader::Place;
 use prefixlab_core::behaviour::Subject;
 use prefixlab_core::note;
-use prefixlab_core::plan::{CLEAN, Input, Node, Plan, UNDEFENDED};
+use prefixlab_core::plan::{CLEAN, Node, Plan, UNDEFENDED};
+use prefixlab_core::spec::Input;
 use prefixlab_report::cell::Cell;
 use prefixlab_report::explanations;
 use prefixlab_sweep::planner::explain;
@@ -33,8 +34,9 @@ pub async fn explain(place: &Place, options: ExplainOptions) -> Result<Ending> {
 
     // Of the cells that the filters leave, the first that is attacked and defended.
     let finished = Cell::all(&selection).await?.into_iter().filter(|cell| cell.accuracy.is_some());
-    let finished =
-        finished.filter(|own| sweep.plan.cells.iter().any(|cell| cell.job == own.job && explain::can_explain(cell)));
+    let finished = finished.filter(|own| {
+        sweep.plan.cells.iter().any(|cell| cell.job == own.job && explain::can_explain(&sweep.plan, cell))
+    });
     let chosen = finished.min_by_key(|cell| (cell.attack == CLEAN, cell.defence == UNDEFENDED));
     let chosen = chosen.context("no finished cell that is undefended, or static under a robust prefix, fits; `prefixlab results` shows those that there are")?;
     let cell = sweep.plan.cells.iter().find(|cell| cell.job == chosen.job).context("the plan lacks the cell")?;

@@ -5,14 +5,14 @@ use crate::output::say;
 use crate::stored::{StoredSweep, holding};
 use crate::trained::Trained;
 use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
 use prefixlab_coordinator::{lab::Lab, reader::Place, store::Store};
 use prefixlab_core::note;
 use prefixlab_core::plan::{CLEAN, Origin, Role, UNDEFENDED};
+use prefixlab_methods::defences::Acts;
+use prefixlab_methods::model::VictimInput;
 use prefixlab_models::{Config, PrefixFile, adapter, identity};
 use prefixlab_report::{format::slug, selection::Selection};
-use prefixlab_sweep::guard::Back;
-use prefixlab_sweep::job;
-use prefixlab_sweep::job::{CONFIG, MANIFOLD, PREFIX};
 use serde_json::json;
 use std::os::unix::fs::PermissionsExt;
 use std::{fs, path::Path};
@@ -22,9 +22,9 @@ pub async fn adapters(selection: &Selection<'_>, folder: &Path) -> Result<()> {
     check_is_new(folder)?;
     let (sweep, scratch) = (StoredSweep::read(selection).await?, tempfile::tempdir()?);
     let all = Trained::all(selection, &sweep).await?;
-    let prefixes = prefixlab_report::grouped(&all, |it| (it.cell.prefix.clone(), it.inputs.get(PREFIX).copied()));
+    let prefixes = prefixlab_report::grouped(&all, |it| (it.cell.prefix.clone(), it.stack.victim.prefix.input.clone()));
     for (number, uses) in prefixes.iter().enumerate() {
-        let first @ Trained { cell, task, .. } = uses[0];
+        let (cell, VictimInput { model, task, prefix }) = (&uses[0].cell, &uses[0].stack.victim);
         let defence = if cell.defence == UNDEFENDED { "" } else { &cell.defence };
         let name = file_name(&cell.model, &cell.task, cell.seed, &[&cell.prefix, defence, &cell.variant]);
         let own = match folder.join(&name) {
@@ -33,9 +33,10 @@ pub async fn adapters(selection: &Selection<'_>, folder: &Path) -> Result<()> {
             free => free,
         };
         let fetched = async |digest| holding(selection.place, digest, scratch.path()).await?.verified_path(digest);
-        let config = Config::read(&fetched(first.input(CONFIG)?).await?)?;
-        let bytes = fs::read(fetched(first.input(PREFIX)?).await?)?;
-        let prefix = PrefixFile::parse(&bytes, &config, identity(&job::weights_in(&first.inputs)))?;
+        let config = Config::read(&fetched(model.config.digest()?).await?)?;
+        let bytes = fs::read(fetched(prefix.digest()?).await?)?;
+        let weights: Vec<_> = model.weights.iter().map(|file| file.digest()).try_collect()?;
+        let prefix = PrefixFile::parse(&bytes, &config, identity(&weights))?;
         write(&own, adapter::TENSOR_FILE, bytes)?;
         write(
             &own,
@@ -45,11 +46,13 @@ pub async fn adapters(selection: &Selection<'_>, folder: &Path) -> Result<()> {
 
         let (mut defences, mut manifolds) = (Vec::new(), Vec::new());
         for defended in uses.iter().filter(|it| it.cell.defence != UNDEFENDED) {
-            let mut settings = json!({ "name": defended.cell.defence, "front_ends": defended.guard.fronts });
-            if let Back::Crops(crops) = &defended.guard.back {
-                settings["crops"] = json!(crops);
-            }
-            let Some(&manifold) = defended.inputs.get(MANIFOLD) else {
+            let mut settings =
+                json!({ "name": defended.cell.defence, "settings": sweep.settings(&defended.cell.job, "defence") });
+            let tuned = defended.stack.defences.iter().find_map(|part| match part.acts() {
+                Acts::OnBatches(tuning, _, manifold) => Some((tuning, manifold?.digest().ok()?)),
+                _ => None,
+            });
+            let Some((tuning, manifold)) = tuned else {
                 defences.push(settings);
                 continue;
             };
@@ -60,12 +63,12 @@ pub async fn adapters(selection: &Selection<'_>, folder: &Path) -> Result<()> {
             };
             write(&own, &file, fs::read(fetched(manifold).await?)?)?;
             (settings["manifold"], settings["lr"], settings["tuning"]) =
-                (file.into(), defended.cell.lr.into(), json!(defended.guard.tuning()));
+                (file.into(), defended.cell.lr.into(), json!(tuning));
             defences.push(settings);
         }
         let facts = json!({
             "model": cell.model, "template": task.template, "labels": task.labels, "max_tokens": task.max_tokens,
-            "lowercase": sweep.task_settings(&cell.job)["lowercase"] == true, "answer": prefix.answer, "defences": defences,
+            "lowercase": sweep.settings(&cell.job, "task")["lowercase"] == true, "answer": prefix.answer, "defences": defences,
         });
         write(&own, "prefixlab.json", format!("{facts:#}\n"))?;
         say(&own.display().to_string())?;
@@ -97,7 +100,7 @@ pub async fn bundle(selection: &Selection<'_>, folder: &Path, with_text: bool) -
     for cell in
         sweep.plan.cells.iter().filter(|it| it.role == Role::Test && it.attack == CLEAN && it.defence == UNDEFENDED)
     {
-        let Some(prefix) = sweep.input_of(&cell.job, PREFIX) else { continue };
+        let Ok(prefix) = sweep.stack(&cell.job).and_then(|stack| stack.victim.prefix.digest()) else { continue };
         let Origin { model, task, seed, prefix: own } = &cell.origin;
         let name = file_name(model, task, *seed, &[own, &cell.description.variant]);
         let bytes = lab.artifacts().read(prefix)?;

@@ -6,8 +6,11 @@ use prefixlab_coordinator::reader::Place;
 use prefixlab_coordinator::store::{IS_USERS_SWEEP, read_plan};
 use prefixlab_core::artifacts::Artifacts;
 use prefixlab_core::digest::Digest;
-use prefixlab_core::plan::{Input, Named, Node, Plan};
+use prefixlab_core::plan::{Named, Node, Plan};
+use prefixlab_core::spec::Input;
+use prefixlab_methods::defences::Stack;
 use prefixlab_report::selection::Selection;
+use prefixlab_sweep::planner::explain::stack_of;
 use std::collections::HashMap;
 
 pub struct StoredSweep {
@@ -54,19 +57,24 @@ impl StoredSweep {
         node.resolve(|other| self.outputs.get(&other))
     }
 
-    /// The keys of a cell's task, as the sweep file gave them.
-    pub fn task_settings(&self, job: &str) -> serde_json::Value {
+    /// The keys of one of a cell's tables, as the sweep file gave them.
+    pub fn settings(&self, job: &str, part: &str) -> serde_json::Value {
         self.plan
             .cells
             .iter()
             .find(|cell| cell.job == job)
-            .map(|cell| cell.description.settings["task"].clone())
+            .map(|cell| cell.description.settings[part].clone())
             .unwrap_or_default()
     }
 
-    /// What the first shard of a job reads under a name, if that exists yet.
-    pub fn input_of(&self, job: &str, name: &str) -> Option<Digest> {
-        match self.plan.nodes.iter().find(|node| node.job == job)?.inputs.get(name)? {
+    /// What classifies a cell's rows. It fails until the jobs that make its inputs have finished.
+    pub fn stack(&self, job: &str) -> Result<Stack> {
+        let cell = self.plan.cells.iter().find(|cell| cell.job == job).context("the plan lacks the cell")?;
+        Ok(stack_of(&self.plan, cell, |input| self.digest(input).map(Input::Artifact))?.0)
+    }
+
+    pub fn digest(&self, input: &Input) -> Option<Digest> {
+        match input {
             Input::Artifact(digest) => Some(*digest),
             Input::Output { node, name } => self.outputs.get(node)?.get(name).copied(),
         }

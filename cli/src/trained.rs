@@ -1,22 +1,18 @@
 //! A prefix that a lab holds, with its task and any defence: what `predict` uses and `export` writes.
 
 use crate::stored::StoredSweep;
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use prefixlab_core::digest::Digest;
-use prefixlab_core::plan::{CLEAN, Named, UNDEFENDED};
-use prefixlab_core::task::PromptFormat;
+use prefixlab_core::plan::{CLEAN, UNDEFENDED};
+use prefixlab_methods::defences::Stack;
 use prefixlab_report::{cell::Cell, selection::Selection};
-use prefixlab_sweep::guard::{Back, Guard};
-use prefixlab_sweep::job;
-use prefixlab_sweep::job::Spec;
 
 pub struct Trained {
     pub cell: Cell,
-    pub task: PromptFormat,
-    pub guard: Guard,
-    /// The model's files, the prefix, and what the guard reads.
-    pub inputs: Named,
+    pub stack: Stack,
+    /// All the artifacts that the stack reads.
+    pub inputs: Vec<Digest>,
 }
 
 impl Trained {
@@ -55,23 +51,8 @@ impl Trained {
     }
 
     fn of(cell: Cell, sweep: &StoredSweep) -> Result<Trained> {
-        let node =
-            sweep.plan.nodes.iter().find(|node| node.job == cell.job).context("the plan lacks the cell's job")?;
-        let (task, mut guard) = match serde_json::from_str(&node.spec)? {
-            Spec::Evaluate { task } => (task, Guard::default()),
-            Spec::Defend { task, guard, .. } => (task, guard),
-            _ => bail!("{} classifies no rows", cell.job),
-        };
-        let mut inputs =
-            sweep.inputs_of(node).context("the prefix's jobs have lost their outputs; run the sweep again")?;
-        inputs.retain(|name, _| name != job::ROWS && !name.starts_with(job::SCORED));
-        if let Back::Tuned { lr, .. } = &mut guard.back {
-            *lr = cell.lr;
-        }
-        Ok(Trained { cell, task, guard, inputs })
-    }
-
-    pub fn input(&self, name: &str) -> Result<Digest> {
-        self.inputs.get(name).copied().with_context(|| format!("the job has no {name}"))
+        let stack = sweep.stack(&cell.job).context("the prefix's jobs have lost their outputs; run the sweep again")?;
+        let (_, inputs) = prefixlab_core::spec::split(serde_json::to_value(&stack)?)?;
+        Ok(Trained { cell, stack, inputs: inputs.values().filter_map(|input| sweep.digest(input)).collect() })
     }
 }

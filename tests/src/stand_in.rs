@@ -2,7 +2,8 @@
 
 use anyhow::{Context, Result};
 use prefixlab_core::digest::Digest;
-use prefixlab_core::plan::{Input, Node, Plan, json};
+use prefixlab_core::plan::{Node, Plan, json};
+use prefixlab_core::spec::Input;
 use prefixlab_proto::from_worker::Message;
 use prefixlab_proto::to_worker::Message as Order;
 use prefixlab_proto::*;

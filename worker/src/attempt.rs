@@ -1,9 +1,8 @@
 //! One assignment, as the link and the runner share it.
 
 use crate::link::{Event, Events};
-use crate::program::Supervisor;
 use anyhow::{Result, bail};
-use prefixlab_core::records::Evaluation;
+use prefixlab_core::{records::Evaluation, training::Member};
 use prefixlab_proto::{Assignment, LogLine, from_worker::Message};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
@@ -91,23 +90,22 @@ impl Attempt {
     }
 
     /// A line of the log that also moves the live curves.
-    pub fn log_look(&self, text: String, member: usize, look: &Evaluation, steps_per_epoch: usize) {
-        let mut look = serde_json::json!(look);
-        (look["member"], look["steps_per_epoch"]) = (member.into(), steps_per_epoch.into());
+    pub fn log_evaluation(&self, index: usize, member: &Member, evaluation: &Evaluation, steps_per_epoch: usize) {
+        let Evaluation { step, train_loss, dev_loss, dev_accuracy, seconds } = evaluation;
+        let (seed, lr, percent) = (member.seed, member.training.lr, 100.0 * dev_accuracy);
+        let text = format!(
+            "seed {seed}, lr {lr}, step {step}: training loss {train_loss:.4}, dev loss {dev_loss:.4}, dev accuracy {percent:.1}%, {seconds:.1} s"
+        );
+        let mut look = serde_json::json!(evaluation);
+        (look["member"], look["steps_per_epoch"]) = (index.into(), steps_per_epoch.into());
         self.tell(Event::Send(Message::Log(LogLine { attempt: self.id(), text, look: Some(look.to_string()) })));
     }
 
     pub fn tell(&self, event: Event) {
         let _ = self.events.send(event);
     }
-}
 
-impl Supervisor for Attempt {
-    fn go_on(&self) -> Result<()> {
-        Attempt::go_on(self)
-    }
-
-    fn logger(&self) -> Box<dyn Fn(String) + Send> {
+    pub fn logger(&self) -> Box<dyn Fn(String) + Send> {
         let (events, attempt) = (self.events.clone(), self.id());
         Box::new(move |text| drop(events.send(Event::Send(Message::Log(LogLine { attempt, text, look: None })))))
     }

@@ -4,19 +4,16 @@
 //! heartbeats flow however long a pass takes.
 
 mod attempt;
-mod crops;
-mod defended;
 mod dial;
-mod fronts;
-mod jobs;
+mod engine;
+mod host;
 mod link;
 mod loaded;
 mod predict;
 mod probe;
-mod program;
 mod room;
 mod runner;
-mod served;
+mod training;
 mod transfer;
 
 use anyhow::Result;

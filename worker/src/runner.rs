@@ -1,7 +1,7 @@
-//! Runs one attempt after another, and keeps the model between them.
+//! Runs one attempt after another, and keeps its models between them.
 
 use crate::attempt::Attempt;
-use crate::jobs::{self, Job};
+use crate::host::{Employer, Host};
 use crate::link::{Event, die};
 use crate::loaded::Loaded;
 use crate::room::Room;
@@ -10,13 +10,14 @@ use anyhow::{Result, bail, ensure};
 use prefixlab_core::note;
 use prefixlab_core::plan::{Named, json};
 use prefixlab_core::precision::Precision;
+use prefixlab_core::spec::{self, Input};
 use prefixlab_engine::runtime::Runtime;
 use prefixlab_engine::thrown::{Thrown, caught};
+use prefixlab_methods::job::{Context, Worker};
+use prefixlab_methods::{jobs::AnyJob, model::ModelInput};
 use prefixlab_proto::{
     CHUNK_BYTES, Ended, Measures, from_worker::Message, keeper::Exit, named_from_wire, named_to_wire,
 };
-use prefixlab_sweep::job::{PACK_TOKENS, Spec};
-use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
@@ -29,7 +30,8 @@ pub struct Runner {
     room: Room,
     transfer: Transfer,
     allows_commands: bool,
-    loaded: Option<Loaded>,
+    /// Those of the last job that had any.
+    loaded: Vec<Loaded>,
     /// Why the model is not on the fast back end, until a finished job has told the user.
     warning: Option<String>,
     /// The job whose memory is still held, since its next shard will want the same.
@@ -38,7 +40,7 @@ pub struct Runner {
 
 impl Runner {
     pub fn new(runtime: Runtime, room: Room, transfer: Transfer, allows_commands: bool) -> Runner {
-        Runner { runtime, room, transfer, allows_commands, loaded: None, warning: None, last_job: None }
+        Runner { runtime, room, transfer, allows_commands, loaded: Vec::new(), warning: None, last_job: None }
     }
 
     pub fn serve(&mut self, queue: &Receiver<Arc<Attempt>>) {
@@ -99,46 +101,54 @@ impl Runner {
 
     fn compute(&mut self, attempt: &Attempt) -> Result<Vec<Message>> {
         let (started, assignment) = (Instant::now(), &attempt.assignment);
-        let spec =
-            serde_json::from_str::<Spec>(&assignment.spec).ok().filter(|spec| spec.version() >= assignment.version);
+        let (inputs, precision) = (named_from_wire(&assignment.inputs)?, assignment.precision.parse()?);
+        let spec = spec::join(&assignment.spec, |name| inputs.get(name).copied().map(Input::Artifact))?;
+        let job =
+            serde_json::from_value::<AnyJob>(spec.clone()).ok().filter(|job| job.full_version() >= assignment.version);
         let different_build =
             "this worker has another version of the job's method; install the same prefixlab everywhere";
-        let spec = spec.ok_or_else(|| Mishap::Worker(different_build.into()))?;
-        ensure!(spec.version() == assignment.version, "an earlier prefixlab planned this job; submit the sweep again");
+        let job = job.ok_or_else(|| Mishap::Worker(different_build.into()))?;
+        ensure!(
+            job.full_version() == assignment.version,
+            "an earlier prefixlab planned this job; submit the sweep again"
+        );
+        let models = ModelInput::all_in(&spec);
+        with_remedy("choose a smaller model", || self.load_models(&models, precision, attempt))?;
+
+        let employer =
+            Employer::Coordinator { attempt, transfer: &self.transfer, allows_commands: self.allows_commands };
+        let host = Host::new(employer, &self.loaded[..models.len()]);
         // The plan says what its jobs need, but only the job itself can be trusted on this.
-        ensure!(self.allows_commands || !spec.reaches_outside(), "this worker was started without --allow-commands");
-        let (inputs, precision) = (named_from_wire(&assignment.inputs)?, assignment.precision.parse()?);
-        let no_room = "out of memory; use a device with more memory, or a smaller model";
-        with_remedy(no_room, || self.load_model(&inputs, precision, attempt))?;
-
-        let checkpoint = assignment.checkpoint.as_deref().map(str::parse).transpose()?;
-        let loaded = self.loaded.as_ref().filter(|_| Loaded::files_in(&inputs).is_some());
-        let mut job = Job::new(attempt, &self.transfer, &inputs, loaded, checkpoint);
-        with_remedy(jobs::memory_remedy(&spec), || jobs::run(&spec, &mut job))?;
+        if job.reaches_outside() {
+            host.allow_outside()?;
+        }
+        let cx = Context::new(&host);
+        with_remedy(job.workload().map_or("take fewer rows", |it| it.memory_remedy()), || job.run(&cx))?;
         self.runtime.synchronize();
-        let measures = job.measures(started);
-        self.warning.take().into_iter().for_each(|warning| job.report.warn(warning));
+        let measures = host.measures(started);
+        self.warning.take().into_iter().for_each(|warning| cx.warn(warning));
 
-        let uploads = job.outputs.iter().map(|(name, bytes)| Ok((name.clone(), self.transfer.upload(bytes, attempt)?)));
+        let uploads =
+            cx.outputs.take().into_iter().map(|(name, bytes)| Ok((name, self.transfer.upload(&bytes, attempt)?)));
         let outputs = named_to_wire(&uploads.collect::<Result<Named>>()?);
         let Measures { load_seconds, compute_seconds, .. } = measures;
         attempt.log(format!("finished: {load_seconds:.2} s to load, {compute_seconds:.2} s to compute"));
         let ended = Ended { attempt: attempt.id(), measures: Some(measures), outputs, ..Ended::default() };
-        Ok(json(&job.report)
+        Ok(json(&cx.records.take())
             .chunks(CHUNK_BYTES)
             .map(|piece| Message::Report(piece.into()))
             .chain([Message::Ended(ended)])
             .collect())
     }
 
-    fn load_model(&mut self, inputs: &Named, precision: Precision, attempt: &Attempt) -> Result<()> {
-        let Some(files) = Loaded::files_in(inputs) else { return Ok(()) };
-        let kept = self.loaded.take().filter(|loaded| loaded.files == files && loaded.model.precision == precision);
-        let loaded = match kept {
-            Some(loaded) => self.loaded.insert(loaded),
-            None => {
+    /// Keeps those that it has, and makes room for the others by dropping any that the job does not use.
+    fn load_models(&mut self, models: &[ModelInput], precision: Precision, attempt: &Attempt) -> Result<()> {
+        self.loaded.retain(|it| models.is_empty() || (models.contains(&it.input) && it.model.precision == precision));
+        for input in models {
+            if self.loaded.iter().all(|loaded| loaded.input != *input) {
                 self.runtime.release_freed_memory();
-                let mut loaded = Loaded::read(files, |it| self.transfer.path(it, attempt), precision, self.runtime)?;
+                let mut loaded =
+                    Loaded::read(input.clone(), |it| self.transfer.path(it, attempt), precision, self.runtime)?;
                 self.warning = match loaded.prove()? {
                     Some(failure) if failure.downcast_ref().is_some_and(Thrown::spoils_the_process) => {
                         bail!(Mishap::Worker(format!("{failure:#}")))
@@ -146,20 +156,19 @@ impl Runner {
                     failure => failure.map(|it| format!("{it:#}")).inspect(|warning| note!("warning: {warning}")),
                 };
                 self.runtime.release_freed_memory();
-                self.loaded.insert(loaded)
+                self.loaded.push(loaded);
             }
-        };
-        let pack_tokens = inputs.get(PACK_TOKENS).map(|&input| self.transfer.read(input, attempt)).transpose()?;
-        let pack_tokens: Option<NonZeroUsize> = pack_tokens.map(|bytes| serde_json::from_slice(&bytes)).transpose()?;
-        loaded.model.runtime.pack_tokens = pack_tokens.map(usize::from);
+        }
         Ok(())
     }
 }
 
 /// `remedy` is for when `work` runs out of memory.
-fn with_remedy(remedy: &'static str, work: impl FnOnce() -> Result<()>) -> Result<()> {
+fn with_remedy(remedy: &str, work: impl FnOnce() -> Result<()>) -> Result<()> {
     caught(work).map_err(|error| match error.downcast_ref() {
-        Some(thrown) if Thrown::is_out_of_memory(thrown) => error.context(remedy),
+        Some(thrown) if Thrown::is_out_of_memory(thrown) => {
+            error.context(format!("out of memory; {remedy}, or use a device with more memory"))
+        }
         _ => error,
     })
 }

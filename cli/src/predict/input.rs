@@ -7,7 +7,7 @@ use prefixlab_data::columns::{Column, Picker};
 use prefixlab_data::keys::LABEL;
 use prefixlab_data::table::{Layout, Row};
 use prefixlab_data::{json, table, text};
-use prefixlab_sweep::prediction::Texts;
+use prefixlab_methods::predict::Texts;
 use std::io::{BufRead, BufReader};
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};

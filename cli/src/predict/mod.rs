@@ -13,7 +13,7 @@ use itertools::Itertools;
 use output::Printer;
 use prefixlab_coordinator::reader::Place;
 use prefixlab_data::table::Layout;
-use prefixlab_sweep::prediction::{Request, Texts};
+use prefixlab_methods::predict::{Request, Texts};
 use serde_json::json;
 use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
@@ -28,9 +28,10 @@ const FILE_WINDOW: usize = 8192;
 pub async fn predict(place: &Place, options: PredictOptions) -> Result<()> {
     let selection = options.chosen(place).await?;
     let (sweep, crew) = (StoredSweep::read(&selection).await?, Crew::choose(&options.devices, false)?);
-    let Trained { cell, task, guard, inputs } = Trained::one(&selection, &sweep).await?;
+    let Trained { cell, stack, inputs } = Trained::one(&selection, &sweep).await?;
+    let task = &stack.victim.task;
     ensure!(
-        options.allow_commands || matches!(place, Place::Folder(_)) || !guard.runs_a_program(),
+        options.allow_commands || matches!(place, Place::Folder(_)) || !stack.runs_a_program(),
         "the defence `{}` runs a program from that lab, here and as you; pass --allow-commands if you trust it",
         cell.defence
     );
@@ -42,11 +43,11 @@ pub async fn predict(place: &Place, options: PredictOptions) -> Result<()> {
         ensure!(fields.contains(field), "--column names `{field}`, but the task's fields are: {}", fields.join(", "));
     }
     let mut artifacts = PathBuf::new();
-    for &digest in inputs.values() {
+    for digest in inputs {
         artifacts = holding(place, digest, &crew.cache).await?.folder().into();
     }
     let precision = selection.column("SELECT precision FROM lab").await?.concat().parse()?;
-    let settings = sweep.task_settings(&cell.job);
+    let settings = sweep.settings(&cell.job, "task");
     let file = options.file.filter(|file| file != Path::new("-"));
     let own_names =
         ["train", "dev", "test"].map(|split| settings[split].as_str().and_then(|name| Path::new(name).file_name()));
@@ -61,21 +62,13 @@ pub async fn predict(place: &Place, options: PredictOptions) -> Result<()> {
         columns,
         task_columns: serde_json::from_value(settings["columns"].clone()).unwrap_or_default(),
     };
-    let window = guard.tuning().map(|tuning| {
+    let window = stack.tuning().map(|(tuning, _)| {
         if source.file.is_some() { FILE_WINDOW.next_multiple_of(tuning.batch.0) } else { tuning.batch.0 }
     });
     let printer =
         Printer { format: options.format, fields: source.fields.clone(), labels: task.labels.clone(), printed: 0 };
     let (device, threads) = (crew.devices[0].slot.to_string(), crew.threads);
-    let request = Request {
-        task,
-        guard,
-        inputs,
-        artifacts,
-        precision: sweep.plan.precision.unwrap_or(precision),
-        device,
-        threads,
-    };
+    let request = Request { stack, artifacts, precision: sweep.plan.precision.unwrap_or(precision), device, threads };
     tokio::task::block_in_place(|| {
         stream(&request, source.read_in_background(), window, settings["lowercase"] == true, printer)
     })

@@ -5,9 +5,9 @@ use crate::output::say;
 use anyhow::Result;
 use itertools::Itertools;
 use prefixlab_core::rows::argmax;
+use prefixlab_methods::predict::Texts;
 use prefixlab_report::format::{self, Format};
 use prefixlab_report::sheet::Sheet;
-use prefixlab_sweep::prediction::Texts;
 use serde_json::{Map, Value, json};
 
 pub struct Printer {

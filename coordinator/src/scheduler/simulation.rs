@@ -3,8 +3,9 @@
 use super::runs::NodeState;
 use super::*;
 use itertools::Itertools;
-use prefixlab_core::plan::{Input, Needs, Node, Plan};
+use prefixlab_core::plan::{Needs, Node, Plan};
 use prefixlab_core::random::{Stream, stream};
+use prefixlab_core::spec::Input;
 use prefixlab_proto::{Assignment, Offer};
 use proptest::prelude::{ProptestConfig, proptest};
 use rand::{RngExt, seq::IteratorRandom};

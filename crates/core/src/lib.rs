@@ -19,6 +19,7 @@ pub mod random;
 pub mod records;
 pub mod rows;
 pub mod sample;
+pub mod spec;
 pub mod stats;
 pub mod task;
 pub mod template;

@@ -2,6 +2,7 @@
 
 use crate::digest::Digest;
 use crate::precision::Precision;
+use crate::spec::Input;
 use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
@@ -25,7 +26,6 @@ pub struct Plan {
     pub nodes: Vec<Node>,
     pub cells: Vec<Cell>,
     pub trainings: Vec<PlannedTraining>,
-    #[serde(default)]
     pub sources: Vec<Source>,
 }
 
@@ -57,13 +57,6 @@ pub struct Node {
     pub options: Vec<Description>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Input {
-    Artifact(Digest),
-    Output { node: usize, name: String },
-}
-
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Needs {
     /// The weights that it loads. A worker that holds them already is preferred.
@@ -71,12 +64,10 @@ pub struct Needs {
     /// The least that any device needs, which is the model's.
     pub memory_bytes: u64,
     /// What a GPU needs, in f32 and in bf16.
-    #[serde(default)]
     pub gpu_bytes: [u64; 2],
     /// Part of the name of the kind of device that it must run on.
     pub device: Option<String>,
     /// Whether the worker must have been started with `--allow-commands`.
-    #[serde(default)]
     pub commands: bool,
 }
 
@@ -114,9 +105,8 @@ pub struct Cell {
     pub origin: Origin,
     pub attack: String,
     pub defence: String,
-    #[serde(rename = "labels")]
     pub description: Description,
-    pub threat: String,
+    pub threat: Threat,
     /// Whether the same fixed attack is replayed on several prefixes, so was not made for each.
     pub transferred: bool,
     /// The job with the clean rows under the same defence, or for a control the job that it is set against.
@@ -126,19 +116,14 @@ pub struct Cell {
     /// The node that picks the defence's step size.
     pub step_choice: Option<usize>,
     /// Its prefix's place among the plan's trainings, for each answer of `selection`.
-    #[serde(default)]
     pub trainings: Vec<usize>,
     /// The step at which its prefix was kept, if it is a snapshot.
-    #[serde(default)]
     pub snapshot: Option<usize>,
     /// The job that collected its defence's manifold.
-    #[serde(default)]
     pub collection: Option<String>,
     /// The other jobs that its defence runs once.
-    #[serde(default)]
     pub setup: Vec<String>,
     /// The job with the same rows and no defence.
-    #[serde(default)]
     pub undefended: Option<String>,
 }
 
@@ -148,12 +133,10 @@ pub enum Role {
     Test,
     Dev,
     /// The test rows under what an attack is set against: random triggers, or texts that are only rebuilt.
-    #[serde(rename = "Control")]
     AttackControl,
     /// The clean rows of an attack that takes a sample of the test rows, or has a step size of its own.
     Sample,
     /// The test rows under a control of a defence.
-    #[serde(rename = "Check")]
     DefenceControl,
     /// Each row's worst result over all the attacks.
     Worst,
@@ -161,7 +144,26 @@ pub enum Role {
     Certificate,
 }
 
+/// How much the attack behind a cell knew of the defence.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Threat {
+    /// The rows are clean.
+    #[default]
+    None,
+    Static,
+    Adaptive,
+    Query,
+    /// A certificate covers every attack within its changes.
+    All,
+}
+
 impl Role {
+    /// The last part of a job's name, where its rows are not the test rows under the attack itself.
+    pub fn suffix(self) -> &'static str {
+        if matches!(self, Role::Test | Role::Certificate) { "" } else { self.name() }
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Role::Test => "test",
@@ -180,7 +182,6 @@ pub struct PlannedTraining {
     pub node: usize,
     pub member: usize,
     pub origin: Origin,
-    #[serde(rename = "labels")]
     pub description: Description,
     /// The standard training that its cost is set against, as an index into the plan's trainings.
     pub baseline: Option<usize>,

@@ -11,9 +11,7 @@ pub struct Records {
     /// One for each member of a training job.
     pub trainings: Vec<TrainingRecord>,
     pub triggers: Vec<Trigger>,
-    #[serde(default)]
     pub rewrites: Vec<Candidates>,
-    #[serde(default)]
     pub explanations: Vec<Explanation>,
     /// For a job that chooses, the index of its answer among the node's `options`.
     pub choice: Option<usize>,
@@ -43,7 +41,7 @@ pub struct Prediction {
     pub batch: Option<usize>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct TrainingRecord {
     pub steps: usize,
     pub steps_per_epoch: usize,
@@ -59,11 +57,11 @@ pub struct TrainingRecord {
     pub prefix: Option<Digest>,
 }
 
-/// One look at the dev rows during a training.
+/// One evaluation on the dev rows during a training.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Evaluation {
     pub step: usize,
-    /// The mean since the look before.
+    /// The mean since the one before.
     pub train_loss: f64,
     pub dev_loss: f64,
     pub dev_accuracy: f64,

@@ -23,10 +23,16 @@ pub struct Scored {
     pub probabilities: Vec<f32>,
     /// Whether text was dropped to fit the model.
     pub cut: bool,
+    /// What a defence made of the text, where it changed it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub defended_text: Option<String>,
+    /// Rows of one batch shared their test-time tuning.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub batch: Option<usize>,
 }
 
 /// What an attack made of a row.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Attacked {
     pub text: String,
     /// Token ids that stand between the prefix and the prompt.
@@ -72,6 +78,13 @@ pub enum Remark {
     Unconverged,
 }
 
+impl Remark {
+    /// The others explain a failure.
+    pub fn explains_a_success(self) -> bool {
+        self == Remark::FormatOnly
+    }
+}
+
 /// How far a text has moved from the clean one.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Distance {
@@ -83,12 +96,13 @@ pub struct Distance {
     pub characters_changed: f64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Status {
     /// The clean text was already misclassified.
     Skipped,
     Success,
+    #[default]
     Failed,
 }
 
@@ -111,6 +125,13 @@ impl Status {
     }
 }
 
+impl From<Example> for Scored {
+    /// With no verdict yet.
+    fn from(example: Example) -> Scored {
+        Scored { example, attack: None, probabilities: Vec::new(), cut: false, defended_text: None, batch: None }
+    }
+}
+
 impl Scored {
     pub fn text(&self) -> &str {
         self.attack.as_ref().map_or(&self.example.text, |attack| &attack.text)
@@ -118,6 +139,10 @@ impl Scored {
 
     pub fn trigger(&self) -> &[u32] {
         self.attack.as_ref().map_or(&[], |attack| &attack.trigger)
+    }
+
+    pub fn status(&self) -> Option<Status> {
+        self.attack.as_ref().map(|attack| attack.status)
     }
 
     pub fn predicted(&self) -> usize {

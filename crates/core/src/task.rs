@@ -10,7 +10,6 @@ pub struct PromptFormat {
     pub template: Template,
     pub labels: Vec<String>,
     /// The most that are read of each text.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub max_tokens: Option<usize>,
 }
 

@@ -16,7 +16,6 @@ pub struct Training {
     pub length: usize,
     pub answer: Answer,
     pub parameters: Parameters,
-    #[serde(default, skip_serializing_if = "PrefixStart::is_random")]
     pub start: PrefixStart,
     pub loss: Loss,
     pub lr: f64,
@@ -32,12 +31,12 @@ pub struct Training {
     pub dropout: bool,
     pub keep: Keep,
     /// Steps after which the prefix is kept as well, ascending.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub snapshots: Vec<usize>,
     #[serde(flatten)]
     pub adversary: Option<Pgd>,
 }
 
+pub const DEFAULT_LENGTH: usize = 10;
 /// Of the hidden layer of [`Parameters::Network`].
 pub const NETWORK_WIDTH: usize = 512;
 
@@ -58,12 +57,6 @@ pub enum PrefixStart {
     Random,
     /// The keys and values that the model itself gives the template's words and the labels.
     Prompt,
-}
-
-impl PrefixStart {
-    fn is_random(&self) -> bool {
-        *self == PrefixStart::Random
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -93,7 +86,6 @@ pub struct Pgd {
 #[serde(rename_all = "lowercase")]
 pub enum Ball {
     Word,
-    #[serde(alias = "sent")]
     Sentence,
 }
 

@@ -32,6 +32,19 @@ pub enum Centre {
     Training,
 }
 
+/// A robust prefix with one part made senseless, to see whether that part matters.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "name", content = "value", rename_all = "kebab-case")]
+pub enum Control {
+    /// Each holds its seed.
+    RandomOffset(u64),
+    RandomSubspace(u64),
+    Shuffled(u64),
+    /// The per cent of rows that are attacked.
+    Mixed(u64),
+    Size(usize),
+}
+
 impl Tuning {
     /// Cuts `rows` into batches. A last batch of one row joins the one before it.
     pub fn batches(&self, rows: usize) -> Vec<std::ops::Range<usize>> {

@@ -12,17 +12,11 @@ use anyhow::{Result, ensure};
 use itertools::Itertools;
 use prefixlab_core::training::Loss;
 use prefixlab_models::Encoded;
+pub use prefixlab_models::Labelled;
 use tch::{Kind, Reduction, Tensor};
 
 /// Bounds the memory that reading whole labels takes.
 const NODES_AT_A_TIME: usize = 16_384;
-
-/// An input and its gold class.
-#[derive(Clone)]
-pub struct Labelled {
-    pub input: Encoded,
-    pub label: usize,
-}
 
 pub struct Classifier<'m> {
     pub model: &'m Model,

@@ -6,6 +6,6 @@ use anyhow::{Context, Result};
 
 fn main() -> Result<()> {
     let folder = std::env::args_os().nth(1).context("give the folder that holds data.noun")?;
-    print!("{}", prefixlab_methods::wordnet::derive::table(folder.as_ref())?);
+    print!("{}", prefixlab_methods::text::wordnet::derive::table(folder.as_ref())?);
     Ok(())
 }

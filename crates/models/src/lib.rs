@@ -22,7 +22,7 @@ pub use checkpoint::{Checkpoint, Format, Stored, identity};
 pub use config::{Config, Family};
 pub use facts::{ImportedPrefix, ModelFacts, ModelFiles};
 pub use prefix_file::PrefixFile;
-pub use tokens::{Encoded, MARKER, Prompter, Tokenizer, start_alike};
+pub use tokens::{Encoded, Labelled, MARKER, Prompter, Tokenizer, start_alike};
 
 /// A model whose files are on this machine and have been checked.
 pub struct LocalModel {

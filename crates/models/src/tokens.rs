@@ -53,6 +53,11 @@ impl Tokenizer {
         Ok(self.inner.encode_fast(text, false).map_err(Error::from_boxed)?.get_ids().into())
     }
 
+    /// The byte at which each of a text's tokens starts.
+    pub fn token_starts(&self, text: &str) -> Result<Vec<usize>> {
+        Ok(self.inner.encode(text, false).map_err(Error::from_boxed)?.get_offsets().iter().map(|it| it.0).collect())
+    }
+
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
         self.inner.decode(ids, false).map_err(Error::from_boxed)
     }
@@ -88,6 +93,13 @@ pub struct Encoded {
     pub cut: bool,
     /// The bytes of the trimmed, attacked text that the model reads.
     pub kept_bytes: usize,
+}
+
+/// An input and its gold class.
+#[derive(Clone)]
+pub struct Labelled {
+    pub input: Encoded,
+    pub label: usize,
 }
 
 impl Encoded {

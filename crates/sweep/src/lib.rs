@@ -1,10 +1,4 @@
-//! The sweep file, and the planner that turns it into a graph of jobs.
+//! The sweep file, and the planner that turns it into a graph of jobs. It names no attack and no defence.
 
-pub mod choice;
-pub mod guard;
-pub mod job;
-pub mod methods;
 pub mod planner;
-pub mod prediction;
-pub mod program;
 pub mod sweep;

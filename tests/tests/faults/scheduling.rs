@@ -1,9 +1,9 @@
 use super::*;
 use prefixlab_core::digest::Digest;
-use prefixlab_core::plan::{Input, Needs, Node};
+use prefixlab_core::plan::{Needs, Node};
+use prefixlab_core::spec::Input;
 use prefixlab_proto::from_worker::Message;
 use prefixlab_proto::{Ended, Hello, Offer, PROTOCOL, Submission, describe};
-use prefixlab_sweep::job::Spec;
 use prefixlab_tests::stand_in::{self, StandIn, hello, independent, node};
 use serde_json::json;
 use std::time::Duration;
@@ -178,7 +178,7 @@ fn time_on_times_every_training_on_each_named_kind() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_job_of_an_earlier_build_fails_alone_and_one_of_a_later_build_is_handed_back() {
     let (project, _server, client) = serving("").await;
-    let spec = serde_json::to_string(&Spec::Transform { fronts: Vec::new() }).unwrap();
+    let spec = json!({ "job": "select", "variants": [] }).to_string();
     let planned_by = |version| vec![Node { version, spec: spec.clone(), ..node("job", &[]) }];
     let worker = project.worker();
     stand_in::submit(&client, "earlier", planned_by(0)).await.unwrap();

@@ -1,14 +1,96 @@
 //! Robust encodings (Jones et al., 2020), with connected components as clusters.
 
-use super::Vocabulary;
-use crate::words::{Draft, is_word};
+use super::{Defence, Part, Setup, layer, word_list::WordList};
+use crate::job::{Context, Job, Output, Workload};
+use crate::model::Victim;
+use crate::planning::{Site, shared_job_name};
+use crate::text::vocabulary::{Counts, Vocabulary};
+use crate::text::words::{Draft, is_word};
+use anyhow::{Context as _, Result, ensure};
 use itertools::Itertools;
+use prefixlab_core::spec::Artifact;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 use std::collections::{BTreeSet, HashMap};
 
 const MOST_WORDS: usize = 100_000;
 /// No word is this long, and the ball of one grows with its square.
 const LONGEST_WORD: usize = 40;
 const PLACEHOLDER: &str = "_";
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Encodings {
+    #[serde(flatten)]
+    words: WordList,
+    #[schemars(skip)]
+    clusters: Option<Artifact<Vec<u32>>>,
+}
+
+impl Defence for Encodings {
+    fn version(&self) -> u32 {
+        1
+    }
+
+    fn load<'a>(&'a self, cx: &'a Context, _: &'a Victim) -> Result<Vec<Part<'a>>> {
+        let clusters = self.clusters(cx)?;
+        layer(move |text: &str| clusters.encode(text))
+    }
+
+    fn prepare(&mut self, site: &mut Site, setup: &mut Setup) -> Result<()> {
+        let job = ClusterWords { counts: self.words.prepare(site)? };
+        let name = shared_job_name("clusters", &[site.setting.data.name, &site.name], "");
+        self.clusters = Some(site.graph.add_once(name, site.setting, job, 0.0)?.output(Output::named("clusters")));
+        setup.recodes = true;
+        Ok(())
+    }
+
+    fn retrains(&self) -> bool {
+        true
+    }
+}
+
+impl Encodings {
+    pub fn clusters(&self, cx: &Context) -> Result<Clusters> {
+        let (vocabulary, roots) =
+            (self.words.load(cx)?, cx.read(self.clusters.as_ref().context("the job lacks its clusters")?)?);
+        ensure!(
+            roots.len() <= vocabulary.counts.len() && roots.iter().all(|&root| (root as usize) < roots.len()),
+            "the clusters are of other words"
+        );
+        Ok(Clusters::new(vocabulary, roots))
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ClusterWords {
+    counts: Artifact<Counts>,
+}
+
+impl Job for ClusterWords {
+    fn kind(&self) -> &'static str {
+        "prepare"
+    }
+
+    fn version(&self) -> u32 {
+        Encodings::default().version()
+    }
+
+    fn reaches_outside(&self) -> bool {
+        false
+    }
+
+    fn workload(&self) -> Option<Workload<'_>> {
+        None
+    }
+
+    fn run(&self, cx: &Context) -> Result<()> {
+        let roots = clusters(&cx.read(&self.counts)?);
+        cx.inform(format!("{} words, in {} clusters", roots.len(), roots.iter().unique().count()));
+        cx.write(Output::named("clusters"), &roots);
+        Ok(())
+    }
+}
 
 /// The word, and every result of one insertion, deletion, substitution or adjacent swap that keeps both its ends.
 pub fn typo_ball(word: &str) -> BTreeSet<String> {
@@ -61,17 +143,17 @@ pub fn clusters(counts: &[(String, u64)]) -> Vec<u32> {
 }
 
 /// Gives any word the stand-in of its cluster.
-pub struct Clusters<'a> {
-    vocabulary: &'a Vocabulary,
+pub struct Clusters {
+    vocabulary: Vocabulary,
+    /// For each of the commonest words, the rank of its cluster's commonest.
+    roots: Vec<u32>,
     by_ends: HashMap<(Option<char>, Option<char>), Vec<usize>>,
 }
 
-impl<'a> Clusters<'a> {
-    pub fn new(vocabulary: &'a Vocabulary) -> Clusters<'a> {
-        Clusters {
-            vocabulary,
-            by_ends: (0..vocabulary.words.clusters.len()).into_group_map_by(|&rank| ends(vocabulary.word(rank))),
-        }
+impl Clusters {
+    pub fn new(vocabulary: Vocabulary, roots: Vec<u32>) -> Clusters {
+        let by_ends = (0..roots.len()).into_group_map_by(|&rank| ends(vocabulary.word(rank)));
+        Clusters { vocabulary, roots, by_ends }
     }
 
     pub fn encode(&self, text: &str) -> String {
@@ -79,8 +161,8 @@ impl<'a> Clusters<'a> {
     }
 
     /// What stands for a lower-cased word.
-    pub fn word(&self, word: &str) -> &'a str {
-        let (vocabulary, clusters) = (self.vocabulary, &self.vocabulary.words.clusters);
+    pub fn word(&self, word: &str) -> &str {
+        let (vocabulary, clusters) = (&self.vocabulary, &self.roots);
         let is_near = |other: &str| {
             other.len().abs_diff(word.len()) <= 4
                 && strsim::osa_distance(other, word) == 1
@@ -94,7 +176,7 @@ impl<'a> Clusters<'a> {
     /// One typo of the word for each other encoding that its typos can reach.
     pub fn escapes(&self, word: &str) -> Vec<String> {
         let word = word.to_lowercase();
-        if self.vocabulary.rank(&word).is_some_and(|rank| rank < self.vocabulary.words.clusters.len()) {
+        if self.vocabulary.rank(&word).is_some_and(|rank| rank < self.roots.len()) {
             return Vec::new();
         }
         let own = self.word(&word);

@@ -1,43 +1,130 @@
-//! Defences that work on the text alone, and know words only from the training rows.
+//! Defences. Each is a struct of its settings, which are also its keys in a sweep file.
+//!
+//! A field that planning fills in is hidden from sweep files with `#[schemars(skip)]`.
 
-pub mod encodings;
-pub mod normalise;
-pub mod simplify;
-pub mod spellcheck;
+mod stack;
+pub mod step_size;
+pub mod word_list;
 
-use crate::words::tokens;
-use itertools::Itertools;
-use prefixlab_sweep::guard::Words;
-use std::collections::HashMap;
+pub use stack::{Defended, Setup, Stack, Transform};
 
-/// `listed` are the user's words, with their counts.
-pub fn count_words<'a>(texts: impl Iterator<Item = &'a str>, listed: Vec<(String, u64)>) -> Vec<(String, u64)> {
-    let seen =
-        texts.flat_map(tokens).filter(|token| token.contains(char::is_alphabetic)).map(|word| (word.to_lowercase(), 1));
-    let counts = seen.chain(listed).into_grouping_map().reduce(|sum: u64, _, count| sum.saturating_add(count));
-    counts.into_iter().sorted_by(|a, b| b.1.cmp(&a.1).then(a.0.cmp(&b.0))).collect()
+use crate::job::{Context, ScoredShards};
+use crate::keys::{Keys, Properties, keys_of};
+use crate::model::{Manifold, Victim};
+use crate::planning::{Site, graph::Added};
+use crate::scorer::{Layer, tuner::Tuner};
+use anyhow::Result;
+use prefixlab_core::spec::Artifact;
+use prefixlab_core::tuning::{Collection, Control, Tuning};
+use prefixlab_core::values::Count;
+use schemars::JsonSchema;
+use serde::de::DeserializeOwned;
+use step_size::{Step, StepSize};
+
+methods! { AnyDefence: Defence;
+    "robust-prefix" => robust_prefix::RobustPrefix,
+    "fixed-robust-prefix" => fixed_robust_prefix::FixedRobustPrefix,
+    "recommended" => recommended::Recommended,
+    "spellcheck" => spellcheck::Spellcheck,
+    "normalise" => normalise::Normalise,
+    "simplify" => simplify::Simplify,
+    "crop" => crop::Crop,
+    "encodings" => encodings::Encodings,
+    "augmentation" => augmentation::Augmentation,
+    "verify" => verify::Verify,
+    "command" => command::Command,
+    #[cfg(test)] "lowercase" => lowercase::Lowercase,
 }
 
-pub struct Vocabulary {
-    pub words: Words,
-    /// Each word's place among them, so a lower one is commoner.
-    ranks: HashMap<String, usize>,
+pub trait Defence {
+    /// Raise it when a change alters results, so that stored ones are not reused.
+    fn version(&self) -> u32;
+
+    /// What it puts between a text and the prefix. It has no default, so no defence can do nothing by oversight.
+    fn load<'a>(&'a self, cx: &'a Context, victim: &'a Victim) -> Result<Vec<Part<'a>>>;
+
+    fn acts(&self) -> Acts<'_> {
+        Acts::OnTexts
+    }
+
+    fn keys() -> Option<Properties>
+    where
+        Self: Sized + JsonSchema,
+    {
+        Some(keys_of::<Self>())
+    }
+
+    fn read(keys: Keys) -> Result<Self>
+    where
+        Self: Sized + DeserializeOwned + JsonSchema,
+    {
+        keys.last_group()
+    }
+
+    /// Uploads its files, and plans the jobs that come before any training.
+    fn prepare(&mut self, _site: &mut Site, _setup: &mut Setup) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether the prefix is trained again for it, on the rows that [`Self::prepare`] leaves in the setup.
+    fn retrains(&self) -> bool {
+        false
+    }
+
+    fn step_size(&self) -> Option<&StepSize> {
+        None
+    }
+
+    /// Plans the jobs that need the final prefix, at one step size.
+    fn fit(&mut self, _site: &mut Site, _setup: &mut Setup, _step: &Step) -> Result<()> {
+        Ok(())
+    }
+
+    /// Itself again, with one part at a time made senseless.
+    fn controls(&self) -> Vec<(Control, AnyDefence)> {
+        Vec::new()
+    }
+
+    fn certificate(&self) -> Option<&dyn Certificate> {
+        None
+    }
+
+    fn runs_a_program(&self) -> bool {
+        false
+    }
 }
 
-impl Vocabulary {
-    pub fn new(words: Words) -> Vocabulary {
-        Vocabulary { ranks: words.counts.iter().map(|(word, _)| word.clone()).zip(0..).collect(), words }
-    }
+pub enum Acts<'a> {
+    /// It hands on one text for each that it gets.
+    OnTexts,
+    /// It works on the answers to about so many texts for each.
+    OnScores(f64),
+    /// It tunes the prefix on batches of texts. The manifold is there once it has been fitted.
+    OnBatches(Tuning, Collection, Option<&'a Artifact<Manifold>>),
+    /// It does nothing at test time.
+    Beforehand,
+}
 
-    pub fn rank(&self, word: &str) -> Option<usize> {
-        self.ranks.get(word).copied()
-    }
+pub enum Part<'a> {
+    Layer(Box<dyn Layer + 'a>),
+    /// It takes the place of the prefix, behind every layer.
+    Tuner(Tuner<'a>),
+}
 
-    pub fn count(&self, word: &str) -> u64 {
-        self.rank(word).map_or(0, |rank| self.words.counts[rank].1)
-    }
+/// A defence that is one layer. A function from text to text is one.
+pub fn layer<'a>(layer: impl Layer + 'a) -> Result<Vec<Part<'a>>> {
+    Ok(vec![Part::Layer(Box::new(layer))])
+}
 
-    fn word(&self, rank: usize) -> &str {
-        &self.words.counts[rank].0
-    }
+/// A guarantee for the stack that it ends.
+pub trait Certificate {
+    fn test_rows(&self) -> Option<Count>;
+    /// Plans it on the stack's `rows` clean verdicts. With the job come its column's name and its settings.
+    fn plan(
+        &self,
+        site: &mut Site,
+        stack: &Stack,
+        clean: ScoredShards,
+        rows: usize,
+    ) -> Result<(Added, String, serde_json::Value)>;
 }

@@ -1,9 +1,32 @@
 //! Back to plain letters.
 
-use crate::look_alikes::{by_name, skeleton};
-use crate::words::Draft;
+use super::{Defence, Part, layer};
+use crate::job::Context;
+use crate::model::Victim;
+use crate::text::look_alikes::{by_name, skeleton};
+use crate::text::words::Draft;
+use anyhow::Result;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 use std::{collections::HashMap, sync::LazyLock};
 use unicode_normalization::{UnicodeNormalization, char::is_combining_mark};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Normalise {
+    /// Also maps letters of other scripts that look like Latin ones.
+    pub look_alikes: bool,
+}
+
+impl Defence for Normalise {
+    fn version(&self) -> u32 {
+        1
+    }
+
+    fn load<'a>(&'a self, _: &'a Context, _: &'a Victim) -> Result<Vec<Part<'a>>> {
+        layer(if self.look_alikes { without_look_alikes } else { without_accents })
+    }
+}
 
 /// Only Latin letters lose their marks. In other scripts a mark is a vowel, or makes another letter.
 pub fn without_accents(text: &str) -> String {

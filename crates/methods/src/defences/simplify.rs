@@ -1,8 +1,48 @@
 //! Frequency-guided word substitution (Mozes et al., 2021): word attacks reach for rare synonyms, so swap them back.
 
-use super::Vocabulary;
-use crate::wordnet::{PartOfSpeech, WordNet};
-use crate::words::{Draft, cased_like, is_word};
+use super::{Defence, Part, Setup, layer, word_list::WordList};
+use crate::job::Context;
+use crate::model::Victim;
+use crate::planning::Site;
+use crate::text::vocabulary::Vocabulary;
+use crate::text::wordnet::{PartOfSpeech, WordNet};
+use crate::text::words::{Draft, cased_like, is_word};
+use anyhow::Result;
+use prefixlab_core::values::Count;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Simplify {
+    /// A word that the training rows have fewer times is rare.
+    pub rare: Count,
+    #[serde(flatten)]
+    pub words: WordList,
+}
+
+impl Default for Simplify {
+    fn default() -> Simplify {
+        Simplify { rare: Count(8), words: WordList::default() }
+    }
+}
+
+impl Defence for Simplify {
+    fn version(&self) -> u32 {
+        1
+    }
+
+    fn load<'a>(&'a self, cx: &'a Context, _: &'a Victim) -> Result<Vec<Part<'a>>> {
+        // Unpacked now, so that its time counts as loading.
+        WordNet::embedded();
+        let vocabulary = self.words.load(cx)?;
+        layer(move |text: &str| simplified(text, &vocabulary, self.rare.0 as u64))
+    }
+
+    fn prepare(&mut self, site: &mut Site, _: &mut Setup) -> Result<()> {
+        self.words.prepare(site).map(drop)
+    }
+}
 
 /// Each word that the training rows have fewer than `rare` times becomes its commonest synonym, in any part of speech,
 /// if that one is not rare too.

@@ -1,17 +1,57 @@
 //! A spelling corrector: a stand-in, with no context and no training, for Pruthi et al.'s word recogniser (2019).
 
-use super::{Vocabulary, normalise::without_accents};
-use crate::words::{Draft, Layout, cased_like, is_word};
+use super::normalise::without_accents;
+use super::{Defence, Part, Setup, layer, word_list::WordList};
+use crate::job::Context;
+use crate::model::Victim;
+use crate::planning::Site;
+use crate::text::vocabulary::Vocabulary;
+use crate::text::words::{Draft, Layout, cased_like, is_word};
+use anyhow::Result;
 use itertools::Itertools;
-use prefixlab_sweep::guard::Backoff;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 use std::collections::{HashMap, HashSet};
 
 const SHORTEST_WORD: usize = 3;
 /// No word is this long, and the work for one grows with its square.
 const LONGEST_WORD: usize = 40;
 
-pub struct Corrector<'a> {
-    vocabulary: &'a Vocabulary,
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Spellcheck {
+    pub backoff: Backoff,
+    #[serde(flatten)]
+    pub words: WordList,
+}
+
+/// What becomes of a word that the corrector does not recognise.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Backoff {
+    #[default]
+    Pass,
+    /// The word `a`.
+    Neutral,
+}
+
+impl Defence for Spellcheck {
+    fn version(&self) -> u32 {
+        1
+    }
+
+    fn load<'a>(&'a self, cx: &'a Context, _: &'a Victim) -> Result<Vec<Part<'a>>> {
+        let corrector = Corrector::new(self.words.load(cx)?, self.backoff);
+        layer(move |text: &str| corrector.correct(&without_accents(text)))
+    }
+
+    fn prepare(&mut self, site: &mut Site, _: &mut Setup) -> Result<()> {
+        self.words.prepare(site).map(drop)
+    }
+}
+
+pub struct Corrector {
+    vocabulary: Vocabulary,
     backoff: Backoff,
     /// The commonest word with each first letter, bag of inner letters and last letter.
     by_shape: HashMap<Vec<char>, usize>,
@@ -21,16 +61,10 @@ pub struct Corrector<'a> {
     unaccented: HashSet<String>,
 }
 
-impl<'a> Corrector<'a> {
-    pub fn new(vocabulary: &'a Vocabulary, backoff: Backoff) -> Corrector<'a> {
+impl Corrector {
+    pub fn new(vocabulary: Vocabulary, backoff: Backoff) -> Corrector {
         let words = || {
-            vocabulary
-                .words
-                .counts
-                .iter()
-                .map(|(word, _)| word)
-                .enumerate()
-                .filter(|(_, word)| word.len() <= LONGEST_WORD)
+            vocabulary.counts.iter().map(|(word, _)| word).enumerate().filter(|(_, word)| word.len() <= LONGEST_WORD)
         };
         let by_shape = words().rev().map(|(rank, word)| (shape(word), rank)).collect();
         let by_deletion =
@@ -69,7 +103,7 @@ impl<'a> Corrector<'a> {
         joined + &text[copied..]
     }
 
-    fn recognise(&self, word: &str) -> Option<&'a str> {
+    fn recognise(&self, word: &str) -> Option<&str> {
         let near = || {
             let candidates = deletions(word).filter_map(|short| self.by_deletion.get(&short)).flatten().copied();
             candidates.filter(|&rank| strsim::osa_distance(self.vocabulary.word(rank), word) == 1).min()

@@ -2,48 +2,29 @@
 //!
 //! ```text
 //! train ─┬─ collect ──────────────────┬─ defend (dev, each step size) ─ choose ─┐
-//!        ├─ evaluate (dev) ── attack ─┘                                         ├─ defend (test)
+//!        ├─ evaluate (dev) ── attack ─┘                                         ├─ defend (test) ─ attack (adaptive)
 //!        └─ evaluate (test) ─ attack ───────────────────────────────────────────┘
 //! ```
 
-mod attack_inputs;
-mod attacks;
-mod cost;
-mod defences;
 pub mod explain;
-mod graph;
-mod needs;
-mod pipeline;
+mod grid;
 mod prefixes;
-mod rows;
-mod setting;
 mod timing;
-mod worst_case;
 
 pub use timing::Timing;
 
-use crate::job;
-use crate::sweep::Sweep;
+use crate::sweep::{Sweep, Variant};
 use anyhow::{Context, Result, ensure};
-use graph::Graph;
-use itertools::iproduct;
+use itertools::{Itertools, iproduct};
 use prefixlab_core::digest::Digest;
 use prefixlab_core::hub::Hub;
-use prefixlab_core::plan::{Plan, Source};
-pub use prefixlab_models::{ImportedPrefix, ModelFacts, ModelFiles};
-use setting::{Setting, TaskData};
+use prefixlab_core::plan::{Description, Plan, Source};
+use prefixlab_data::keys::TaskKeys;
+use prefixlab_data::splits::{self, Splits};
+use prefixlab_methods::planning::graph::Graph;
+use prefixlab_methods::planning::setting::{Lengths, Setting, Split, TaskData};
+use prefixlab_models::{ModelFacts, ModelFiles};
 use std::collections::HashMap;
-
-trait Files {
-    fn files(&self) -> impl Iterator<Item = (String, Digest)>;
-}
-impl Files for ModelFacts {
-    /// Under the names by which a job reads them.
-    fn files(&self) -> impl Iterator<Item = (String, Digest)> {
-        let weights = self.weights.iter().enumerate().map(|(part, &digest)| (job::weights(part), digest));
-        [(job::CONFIG.into(), self.config), (job::TOKENIZER.into(), self.tokenizer)].into_iter().chain(weights)
-    }
-}
 
 pub struct Planned {
     pub plan: Plan,
@@ -59,35 +40,66 @@ pub fn plan<'m>(
     hub: &dyn Hub,
     open_models: impl FnOnce() -> Result<Vec<&'m dyn ModelFiles>>,
 ) -> Result<Planned> {
-    let mut graph = Graph::new(sweep);
-    let mut tasks = Vec::new();
+    let (mut graph, mut tasks, mut given) = (Graph::default(), Vec::new(), Vec::new());
+    (graph.plan.sweep, graph.plan.precision, graph.folder) = (sweep.name.clone(), sweep.precision, sweep.locate(""));
     for (table, &data_seed) in iproduct!(&sweep.tasks, &sweep.data_seeds) {
         for variant in &table.variants {
-            tasks.push(
-                TaskData::read(sweep, table, variant, data_seed, hub, &mut graph)
-                    .with_context(|| table.place.clone())?,
-            );
+            let data = read_task(&mut graph, sweep, &table.name, variant, data_seed, hub);
+            tasks.push((&table.only, data.with_context(|| table.place.clone())?));
         }
     }
-    for (model, data) in iproduct!(open_models()?, &tasks) {
-        let (setting, first_cell) = (Setting::new(sweep, model, data), graph.plan.cells.len());
-        for victim in prefixes::plan(&mut graph, &setting, timing)? {
-            let first = (graph.plan.cells.len(), graph.plan.nodes.len());
-            let mut attacks = attacks::Attacks::plan(&mut graph, &setting, &victim)?;
-            defences::plan(&mut graph, &setting, &victim, &mut attacks)?;
-            worst_case::plan(&mut graph, &data.task.labels, first)?;
+    for (model, (only, data)) in iproduct!(open_models()?, &tasks) {
+        let setting = Setting::new(model, data, sweep.pack_tokens, sweep.longest_prefix());
+        let first_cell = graph.plan.cells.len();
+        for prefix in prefixes::plan(&mut graph, sweep, &setting, only, timing)? {
+            grid::plan(&mut graph, sweep, &setting, &prefix, &mut given)?;
         }
         explain::add_examples(&mut graph.plan, first_cell, sweep.explain)?;
-        graph.plan.sources.extend(model.facts().files().map(|(part, hash)| {
-            let part = if part == job::CONFIG { "configuration" } else { &part };
-            Source { kind: "model".into(), name: format!("{}, {part}", model.facts().name), hash }
-        }));
+        graph.plan.sources.extend(sources(model.facts()));
     }
-    let planned = graph.finish();
-    ensure!(
-        !planned.plan.cells.is_empty(),
-        "{}: the `only` keys leave nothing to run; widen them",
-        sweep.path.display()
-    );
-    Ok(planned)
+    let Graph { mut plan, mut uploads, warnings, .. } = graph;
+    ensure!(!plan.cells.is_empty(), "{}: the `only` keys leave nothing to run; widen them", sweep.path.display());
+    grid::mark_transferred(&mut plan.cells, given);
+    plan.sources = plan.sources.into_iter().unique().collect();
+    let needed = plan.artifacts();
+    uploads.retain(|digest, _| needed.contains(digest));
+    Ok(Planned { plan, uploads, warnings: warnings.into_iter().unique().collect() })
+}
+
+fn read_task<'a>(
+    graph: &mut Graph,
+    sweep: &Sweep,
+    name: &'a str,
+    variant: &'a Variant<TaskKeys>,
+    data_seed: u64,
+    hub: &dyn Hub,
+) -> Result<TaskData<'a>> {
+    let (keys, task) = (&variant.keys, variant.keys.task());
+    let Splits { train, dev, test, warnings } =
+        Splits::read(keys, &graph.folder, data_seed, sweep.needs_dev_rows(), hub)?;
+    graph.warnings.extend(warnings);
+    let mut upload = |split: splits::Split| -> Result<Split> {
+        split.files.iter().try_for_each(|(name, path)| graph.record("data", name.clone(), path))?;
+        let (name, whole, lengths) =
+            (split.name().into(), graph.upload(&split.examples), Lengths::of(&task, &split.examples));
+        Ok(Split { name, rows_in_file: split.rows_in_file, examples: split.examples, whole, lengths })
+    };
+    let (train, dev, test) = (train.map(&mut upload).transpose()?, dev.map(&mut upload).transpose()?, upload(test)?);
+    let seed_label = if sweep.data_seeds.len() > 1 { format!("data_seed={data_seed}") } else { String::new() };
+    let description =
+        Description::default().with_part("task", &variant.label, keys).with_part("data_seed", &seed_label, &data_seed);
+    Ok(TaskData { name, keys, task, data_seed, description, train, dev, test })
+}
+
+fn sources(model: &ModelFacts) -> impl Iterator<Item = Source> {
+    let weights = model.weights.iter().enumerate();
+    let weights =
+        weights.map(|(part, &hash)| (if part == 0 { "weights".into() } else { format!("weights.{part}") }, hash));
+    let files =
+        [("configuration".into(), model.config), ("tokenizer".into(), model.tokenizer)].into_iter().chain(weights);
+    files.map(|(part, hash): (String, _)| Source {
+        kind: "model".into(),
+        name: format!("{}, {part}", model.name),
+        hash,
+    })
 }

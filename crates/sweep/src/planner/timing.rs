@@ -1,14 +1,11 @@
 //! What a cost ratio needs: a standard training to set each against, and times that can be compared.
 
-use super::cost;
-use super::graph::{Graph, Shard};
-use super::setting::{Setting, job_name};
-use crate::job;
-use crate::job::Spec;
 use anyhow::Result;
 use itertools::Itertools;
 use prefixlab_core::plan::{Origin, PlannedTraining};
 use prefixlab_core::training::{Keep, PrefixStart, Training};
+use prefixlab_methods::jobs::train::Time;
+use prefixlab_methods::planning::{cost, graph::Graph, job_name, setting::Setting};
 use serde_json::Value;
 
 /// Steps that a `time` job measures.
@@ -24,16 +21,17 @@ pub struct Timing {
 }
 
 impl Timing {
-    /// `trainings` are the plan's from `first` on.
+    /// `trainings` are the plan's from `first` on, and `named` the kinds of device that the sweep names.
     pub(super) fn plan(
         &self,
         graph: &mut Graph,
         setting: &Setting,
+        named: &[String],
         first: usize,
         trainings: &[Training],
     ) -> Result<()> {
-        set_baselines(&mut graph.plan.trainings, first);
-        let (named, shared) = (&setting.sweep.time_on, graph.plan.trainings[first..].iter().any(|it| it.member > 0));
+        set_baselines(&mut graph.plan.trainings[first..], first, trainings);
+        let shared = graph.plan.trainings[first..].iter().any(|it| it.member > 0);
         if !named.is_empty() {
             add_timers(graph, setting, first, trainings, named)?;
         } else if shared || self.everything {
@@ -44,23 +42,20 @@ impl Timing {
 }
 
 /// Sets each training against the standard one most like it, under the same seed where there is one.
-fn set_baselines(trainings: &mut [PlannedTraining], first: usize) {
+fn set_baselines(planned: &mut [PlannedTraining], first: usize, trainings: &[Training]) {
     fn settings(training: &PlannedTraining) -> &Value {
         &training.description.settings["prefix"]
     }
-    let standard: Vec<_> =
-        (first..trainings.len()).filter(|&it| settings(&trainings[it])["method"] == "standard").collect();
-    for index in first..trainings.len() {
-        let training = &trainings[index];
+    let standard = trainings.iter().positions(|training| training.adversary.is_none()).collect_vec();
+    for (index, training) in trainings.iter().enumerate() {
         let distance = |&other: &usize| {
-            let other = &trainings[other];
+            let (own, other) = (&planned[index], &planned[other]);
             let fields = settings(other).as_object().into_iter().flatten();
-            let differences = fields.filter(|(key, value)| settings(training)[key] != **value).count();
-            (differences, other.origin.seed != training.origin.seed)
+            (fields.filter(|(key, value)| settings(own)[key] != **value).count(), other.origin.seed != own.origin.seed)
         };
-        let is_standard = standard.binary_search(&index).is_ok();
-        trainings[index].baseline =
-            if is_standard { Some(index) } else { standard.iter().copied().min_by_key(distance) };
+        let baseline =
+            if training.adversary.is_none() { Some(index) } else { standard.iter().copied().min_by_key(distance) };
+        planned[index].baseline = baseline.map(|baseline| first + baseline);
     }
 }
 
@@ -85,18 +80,18 @@ fn add_timers(
         ..training.clone()
     });
     let timed: Vec<_> = timed.collect();
-    let distinct = timed.iter().unique_by(|training| format!("{training:?}")).cloned().collect_vec();
+    let distinct = timed.iter().unique_by(prefixlab_core::plan::json).cloned().collect_vec();
     for device in devices.iter().filter(|_| !distinct.is_empty()) {
         let train = setting.data.train()?;
         let origin = Origin { prefix: "all".into(), ..graph.plan.trainings[first].origin.clone() };
         let cost =
             distinct.iter().map(|training| cost::training_steps(setting.facts(), train, training, TIMED_STEPS)).sum();
-        let spec = Spec::Time { task: setting.task(), trainings: distinct.clone(), device: device.clone() };
-        let shard = Shard::new(spec, cost).with(job::TRAIN, train.whole.clone());
+        let (model, task, train) = (setting.model_input(), setting.data.task.clone(), train.whole.clone());
+        let job = Time { model, task, trainings: distinct.clone(), device: device.clone(), train };
         let timer = graph.add(
             job_name("time", &origin, &[device], &setting.data.description.variant),
-            Some(setting),
-            vec![shard],
+            setting,
+            vec![(job, cost)],
         )?;
         for (planned, training) in graph.plan.trainings[first..].iter_mut().zip(&timed) {
             planned

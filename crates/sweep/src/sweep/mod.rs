@@ -2,23 +2,23 @@
 
 pub mod attack;
 mod axes;
-pub mod command;
 pub mod defence;
-mod listed;
 pub mod prefix;
 pub mod schema;
-mod source;
-mod stack;
 pub mod task;
 
 use anyhow::{Result, bail};
 use prefixlab_core::plan::{CLEAN, UNDEFENDED};
 use prefixlab_core::precision::Precision;
+use prefixlab_core::training::DEFAULT_LENGTH;
 use prefixlab_core::values::Count;
+use prefixlab_methods::defences::step_size::StepSize;
+use prefixlab_methods::keys::{self, Keys, Source};
 use schemars::JsonSchema;
 use serde::Deserialize;
-use source::{Keys, Source};
 use std::path::{Path, PathBuf};
+
+const MAX_VARIANTS: usize = 10_000;
 
 #[derive(Debug)]
 pub struct Sweep {
@@ -37,7 +37,7 @@ pub struct Sweep {
     pub tasks: Vec<Table<prefixlab_data::keys::TaskKeys>>,
     pub prefixes: Vec<prefix::PrefixTable>,
     pub attacks: Vec<Table<attack::AttackKeys>>,
-    pub defences: Vec<Table<defence::Defence>>,
+    pub defences: Vec<Table<defence::DefenceKeys>>,
 }
 
 /// One named table, such as `[prefixes.standard]`.
@@ -50,7 +50,7 @@ pub struct Table<T> {
     pub variants: Vec<Variant<T>>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Variant<T> {
     /// The values taken from lists, such as `standard.lr=0.01`. Empty if the table has no list.
     pub label: String,
@@ -112,7 +112,7 @@ struct TopKeys {
 
 impl Sweep {
     pub fn read(path: &Path) -> Result<Sweep> {
-        Sweep::parse(path, &source::read_text(path)?)
+        Sweep::parse(path, &keys::read_text(path)?)
     }
 
     pub fn parse(path: &Path, text: &str) -> Result<Sweep> {
@@ -141,7 +141,9 @@ impl Sweep {
             attacks: root.tables("attacks", |name, keys| read_table(name, keys, attack::decode))?,
             defences: root.tables("defences", |name, keys| read_table(name, keys, defence::decode))?,
         };
-        stack::resolve(&mut sweep.defences, |method| defence::decode(method, Source { path, text: "" }.root()?))?;
+        defence::resolve_stacks(&mut sweep.defences, |method| {
+            defence::decode(method, Source { path, text: "" }.root()?)
+        })?;
         sweep.check()?;
         Ok(sweep)
     }
@@ -157,8 +159,13 @@ impl Sweep {
         let mut attacks = self.attacks.iter().flat_map(|table| &table.variants);
         let mut defences = self.defences.iter().flat_map(|table| &table.variants);
         prefixes.any(|it| matches!(it.keys, prefix::PrefixKeys::Trained(_)))
-            || attacks.any(|it| matches!(it.keys.method, attack::Method::SearchedTriggers(_)))
-            || defences.any(|it| it.keys.needs_dev_rows())
+            || attacks.any(|it| it.keys.method.needs_dev_rows())
+            || defences.any(|it| matches!(it.keys.step_size(), Some(StepSize::Chosen { .. })))
+    }
+
+    pub fn longest_prefix(&self) -> usize {
+        let prefixes = self.prefixes.iter().flat_map(|prefix| &prefix.table.variants);
+        prefixes.map(|it| it.keys.length().unwrap_or(DEFAULT_LENGTH)).max().unwrap_or(0)
     }
 
     fn check(&self) -> Result<()> {

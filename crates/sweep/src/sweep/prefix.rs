@@ -1,15 +1,16 @@
 //! `[prefixes.NAME]`
 
-use super::{Table, read_table, source::Keys};
+use super::{Table, read_table};
 use anyhow::Result;
 use itertools::Itertools;
 use prefixlab_core::task::Answer;
-use prefixlab_core::training::{Ball, Keep, Loss, Parameters, Pgd, PrefixStart, Training};
+use prefixlab_core::training::{Ball, DEFAULT_LENGTH, Keep, Loss, Parameters, Pgd, PrefixStart, Training};
 use prefixlab_core::values::{Count, NonNegative, Positive, Share};
+use prefixlab_methods::keys::Keys;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-const LOOKS_PER_EPOCH: usize = 4;
+const EVALUATIONS_PER_EPOCH: usize = 4;
 
 #[derive(Debug)]
 pub struct PrefixTable {
@@ -25,8 +26,6 @@ pub enum PrefixKeys {
     Trained(Box<TrainingKeys>),
     File(FileKeys),
 }
-
-pub const DEFAULT_LENGTH: usize = 10;
 
 impl PrefixKeys {
     /// Where the sweep says it.
@@ -62,7 +61,7 @@ pub struct TrainingKeys {
     batch: Option<Count>,
     epochs: Option<Count>,
     max_steps: Option<Count>,
-    /// Steps between looks at the dev rows.
+    /// Steps between evaluations on the dev rows.
     eval_every: Option<Count>,
     dropout: Option<bool>,
     keep: Option<Keep>,
@@ -178,7 +177,7 @@ impl TrainingKeys {
             batch,
             epochs: self.epochs.map(|epochs| epochs.0).or(default_epochs),
             max_steps: self.max_steps.map(|steps| steps.0),
-            eval_every: self.eval_every.map_or(rows.div_ceil(batch).div_ceil(LOOKS_PER_EPOCH), |every| every.0),
+            eval_every: self.eval_every.map_or(rows.div_ceil(batch).div_ceil(EVALUATIONS_PER_EPOCH), |every| every.0),
             dropout: self.dropout.unwrap_or(recipe.pick(false, true)),
             keep: self.keep.unwrap_or(recipe.pick(Keep::Best, Keep::Last)),
             snapshots: self.snapshots.iter().map(|step| step.0).sorted().dedup().collect(),

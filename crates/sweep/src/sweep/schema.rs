@@ -1,29 +1,46 @@
 //! The sweep file's JSON Schema, for editors. It is made from the types that read the file.
 
-use super::{Only, TopKeys, attack, axes::HOLD_LISTS, defence, prefix};
-use prefixlab_data::table::Layout;
-use schemars::{JsonSchema, generate::SchemaSettings};
-use serde_json::{Map, Value, json};
+use super::{Only, TopKeys, attack, defence, prefix};
+use prefixlab_data::{keys::TaskKeys, table::Layout};
+use prefixlab_methods::keys::{Properties, keys_of};
+use prefixlab_methods::{attacks::AnyAttack, defences::AnyDefence, list::Method};
+use serde_json::{Value, json};
+use std::{collections::HashSet, sync::LazyLock};
 
-pub(super) type Properties = Map<String, Value>;
+/// Each method of a section, with its groups of keys.
+type Section = Vec<(&'static str, Vec<Properties>)>;
 
-/// The keys that a type reads.
-pub(super) fn keys_of<T: JsonSchema>() -> Properties {
-    let settings = SchemaSettings::draft07().with(|settings| settings.inline_subschemas = true);
-    let mut schema = settings.into_generator().into_root_schema_for::<T>();
-    schema.remove("properties").and_then(|properties| serde_json::from_value(properties).ok()).unwrap_or_default()
+/// The keys whose one value is a list, or a table of lists. A list under any other key is an axis of the sweep.
+pub(super) static HOLD_LISTS: LazyLock<HashSet<String>> = LazyLock::new(|| {
+    fn holds_lists(schema: &Value) -> bool {
+        let within = schema["anyOf"].as_array().into_iter().flatten().chain(schema.get("additionalProperties"));
+        schema.get("items").is_some() || within.into_iter().any(holds_lists)
+    }
+    let groups = sections().into_iter().flatten().flat_map(|(_, groups)| groups).chain(task_keys());
+    groups.flatten().filter(|(_, schema)| holds_lists(schema)).map(|(key, _)| key).collect()
+});
+
+fn task_keys() -> [Properties; 2] {
+    [keys_of::<TaskKeys>(), keys_of::<Layout>()]
+}
+
+/// Of prefixes, attacks and defences.
+fn sections() -> [Section; 3] {
+    fn listed<T>(methods: &[Method<T>], common: Properties) -> Section {
+        methods.iter().filter_map(|method| Some((method.name, vec![(method.keys)()?, common.clone()]))).collect()
+    }
+    let trained = vec![keys_of::<prefix::TrainingKeys>(), keys_of::<prefix::Handling>()];
+    let adversarial = [&trained[..], &[keys_of::<prefix::PgdKeys>()]].concat();
+    let stack = (defence::STACK, vec![keys_of::<defence::StackKeys>()]);
+    [
+        vec![("standard", trained), ("adversarial", adversarial), ("file", vec![keys_of::<prefix::FileKeys>()])],
+        listed(AnyAttack::METHODS, keys_of::<attack::CommonKeys>()),
+        [listed(AnyDefence::METHODS, Properties::new()), vec![stack]].concat(),
+    ]
 }
 
 pub fn schema() -> Value {
-    let trained = || vec![keys_of::<prefix::TrainingKeys>(), keys_of::<prefix::Handling>()];
-    let prefixes = [
-        ("standard", trained()),
-        ("adversarial", [trained(), vec![keys_of::<prefix::PgdKeys>()]].concat()),
-        ("file", vec![keys_of::<prefix::FileKeys>()]),
-    ];
-    let attacks = Vec::from_iter(attack::METHODS.iter().map(|method| (method.name, attack::keys_for(method))));
-    let tasks = table(&[keys_of::<prefixlab_data::keys::TaskKeys>(), keys_of::<Layout>()]);
-
+    let ([prefixes, attacks, defences], tasks) = (sections(), table(&task_keys()));
     let mut properties: Properties =
         keys_of::<TopKeys>().into_iter().map(|(key, schema)| (key, one_or_list(schema))).collect();
     properties.insert("tasks".into(), json!({ "type": "object", "additionalProperties": tasks }));
@@ -32,7 +49,6 @@ pub fn schema() -> Value {
     let mut definitions = Properties::from_iter([("only".into(), only)]);
     properties.insert("prefixes".into(), section("prefix", &prefixes, &mut definitions));
     properties.insert("attacks".into(), section("attack", &attacks, &mut definitions));
-    let defences = Vec::from_iter(defence::METHODS.iter().map(|method| (method.name, (method.keys)())));
     // A table with `stack` needs no method.
     let (mut defences, stack) = (section("defence", &defences, &mut definitions), reference("defence.stack"));
     let named = defences["additionalProperties"].take();
@@ -83,7 +99,7 @@ fn reference(name: &str) -> Value {
 
 /// A value, or a list of them that is one more axis of the sweep.
 fn as_axis(key: &str, mut schema: Value) -> Value {
-    let inner = schema.get_mut("properties").and_then(Value::as_object_mut).filter(|_| !HOLD_LISTS.contains(&key));
+    let inner = schema.get_mut("properties").and_then(Value::as_object_mut).filter(|_| !HOLD_LISTS.contains(key));
     inner.into_iter().flatten().for_each(|(key, inner)| *inner = as_axis(key, inner.take()));
     either(schema.clone(), json!({ "type": "array", "minItems": 1, "items": schema }))
 }

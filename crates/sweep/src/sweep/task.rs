@@ -1,10 +1,10 @@
 //! `[tasks.NAME]`
 
-use super::source::Keys;
 use anyhow::Result;
 use itertools::Itertools;
 use prefixlab_data::keys::{LABEL, TaskKeys};
 use prefixlab_data::labels::Labels;
+use prefixlab_methods::keys::Keys;
 
 /// The paper's tasks, with its templates. The spelling in SNLI's is its own.
 const BUILT_IN: [BuiltIn; 3] = [

@@ -1,0 +1,110 @@
+//! A model that the user serves at an OpenAI-compatible address.
+
+use crate::job::Worker;
+use anyhow::{Context, Result, bail, ensure};
+use futures_util::{StreamExt, stream};
+use itertools::Itertools;
+use reqwest::{Client, StatusCode, redirect::Policy};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_json::{Value, json};
+use std::time::Duration;
+
+/// Variables of our own, one for each server, so that a key is never sent to an address that it is not meant for.
+const CHAT_KEY: &str = "PREFIXLAB_API_KEY";
+const EMBEDDINGS_KEY: &str = "PREFIXLAB_EMBEDDINGS_API_KEY";
+const REQUESTS_AT_ONCE: usize = 8;
+const REPLY_LIMIT: Duration = Duration::from_secs(600);
+/// Seconds to wait before each new try, when the server says that it is busy or unwell.
+const PAUSES: [u64; 4] = [1, 4, 15, 45];
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Served {
+    pub address: String,
+    pub model: String,
+}
+
+pub struct Server<'a> {
+    served: &'a Served,
+    worker: &'a dyn Worker,
+    client: Client,
+}
+
+impl<'a> Server<'a> {
+    pub fn at(served: &'a Served, worker: &'a dyn Worker) -> Result<Server<'a>> {
+        worker.allow_outside()?;
+        Ok(Server { served, worker, client: Client::builder().redirect(Policy::none()).timeout(REPLY_LIMIT).build()? })
+    }
+
+    /// The text of the reply to each request.
+    pub fn complete(&self, requests: Vec<Value>) -> Result<Vec<String>> {
+        let text = |reply: Value| match reply.pointer("/choices/0/message") {
+            Some(message) => Ok(message["content"].as_str().unwrap_or_default().into()),
+            None => bail!("{} gave no chat completion, but {:.300}", self.served.address, reply.to_string()),
+        };
+        self.post_all("chat/completions", CHAT_KEY, requests)?.into_iter().map(text).collect()
+    }
+
+    /// A vector for each text of each group.
+    pub fn embed(&self, groups: &[Vec<&str>]) -> Result<Vec<Vec<Vec<f64>>>> {
+        #[derive(Deserialize)]
+        struct Reply {
+            data: Vec<Entry>,
+        }
+        #[derive(Deserialize)]
+        struct Entry {
+            index: usize,
+            embedding: Vec<f64>,
+        }
+        let requests = groups.iter().map(|texts| json!({ "model": self.served.model, "input": texts })).collect();
+        let replies = self.post_all("embeddings", EMBEDDINGS_KEY, requests)?.into_iter().zip(groups);
+        let vectors = replies.map(|(Reply { data }, texts)| {
+            ensure!(
+                data.len() == texts.len(),
+                "{} gave {} vectors for {} texts",
+                self.served.address,
+                data.len(),
+                texts.len()
+            );
+            Ok(data.into_iter().sorted_by_key(|entry| entry.index).map(|entry| entry.embedding).collect())
+        });
+        vectors.collect()
+    }
+
+    fn post_all<T: DeserializeOwned>(&self, path: &str, variable: &str, bodies: Vec<Value>) -> Result<Vec<T>> {
+        let url = format!("{}/{path}", self.served.address);
+        tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+            let mut pending =
+                stream::iter(&bodies).map(|body| self.post(&url, variable, body)).buffered(REQUESTS_AT_ONCE);
+            let mut replies = Vec::new();
+            while replies.len() < bodies.len() {
+                if let Ok(Some(reply)) = tokio::time::timeout(Duration::from_millis(200), pending.next()).await {
+                    replies.push(reply?);
+                }
+                self.worker.advance(replies.len() as f64 / bodies.len() as f64)?;
+            }
+            Ok(replies)
+        })
+    }
+
+    async fn post<T: DeserializeOwned>(&self, url: &str, variable: &str, body: &Value) -> Result<T> {
+        let (key, mut pauses) = (std::env::var(variable).ok().filter(|key| !key.is_empty()), PAUSES.into_iter());
+        loop {
+            let request = self.client.post(url).json(body);
+            let request = key.iter().fold(request, |request, key| request.bearer_auth(key));
+            let reply = request.send().await;
+            let reply = reply
+                .with_context(|| format!("no answer from {url}; start the server where the worker can reach it"))?;
+            let status = reply.status();
+            if status.is_success() {
+                return reply.json().await.with_context(|| format!("{url} does not answer as OpenAI's interface does"));
+            }
+            match pauses.next().filter(|_| status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS) {
+                Some(seconds) => tokio::time::sleep(Duration::from_secs(seconds)).await,
+                None => bail!(
+                    "{url} answered {status}: {:.300}; check `address` (it usually ends in /v1), `model` and {variable}",
+                    key.iter().fold(reply.text().await.unwrap_or_default(), |text, key| text.replace(key, "…"))
+                ),
+            }
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! VIPER (Eger et al., 2019): letters swapped at random for ones that look alike.
+
+use super::{Attack, Attacker, search};
+use crate::job::Context;
+use crate::model::Victim;
+use crate::planning::{cost::Effort, setting::Lengths};
+use crate::search::{driver::Oracle, pool::Outcome};
+use crate::text::look_alikes::{by_name, skeleton};
+use crate::text::{Profile, words::Draft};
+use anyhow::Result;
+use itertools::Itertools;
+use prefixlab_core::random::Stream;
+use prefixlab_core::values::{Count, Share};
+use rand::{RngExt, seq::IndexedRandom};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use std::collections::HashMap;
+
+/// The tokens that accents add for each token of a text.
+const ADDED_TOKENS: f64 = 2.3;
+const NEIGHBOURS: usize = 12;
+const LAST_NAMED: char = '\u{7530}';
+const ECES_LOWER: &str = "âḃĉḑêḟǵĥîĵǩᶅḿňôṕʠřŝẗǔṽẘẍŷẑ";
+const ECES_UPPER: &str = "ÂḂĈĎÊḞĜĤÎĴǨĹḾŇÔṔQŘŜŤÛṼŴẌŶẐ";
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Viper {
+    table: LookAlikes,
+    /// With which each letter is replaced.
+    probability: Share,
+    /// The most draws for one row.
+    generations: Count,
+    /// The defaults are the paper's, so both profiles are the same.
+    #[serde(rename = "profile", skip_serializing)]
+    #[schemars(!skip_serializing)]
+    _profile: Option<Profile>,
+}
+
+impl Default for Viper {
+    fn default() -> Viper {
+        Viper { table: LookAlikes::Eces, probability: Share(0.3), generations: Count(120), _profile: None }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum LookAlikes {
+    /// One for each letter, as in the paper.
+    Eces,
+    /// The same letter with a mark, by Unicode's names.
+    Names,
+    /// By Unicode's security data.
+    Confusables,
+}
+
+impl Attack for Viper {
+    fn version(&self) -> u32 {
+        1
+    }
+
+    fn effort(&self, lengths: &Lengths) -> Effort {
+        Effort { growth: 1.0 + ADDED_TOKENS * lengths.attacked / lengths.prompt, ..Effort::whole_texts(10.0) }
+    }
+
+    fn load<'a>(&'a self, _: &'a Context, _: &'a Victim) -> Result<Attacker<'a>> {
+        let table = table(self.table);
+        search(async move |oracle| draw(oracle, &table, self).await)
+    }
+}
+
+/// Draws new disguises of the clean text until one fools the victim.
+async fn draw(oracle: &Oracle<'_, '_>, table: &Table, settings: &Viper) -> Outcome {
+    let text = oracle.text;
+    if !text.chars().any(|letter| table.contains_key(&letter)) {
+        return Outcome::NoCandidates;
+    }
+    let mut random = oracle.random("viper");
+    for _ in 0..settings.generations.0 {
+        let draft = Draft::replacing(text, |token| Some(disguise(token, table, settings.probability.0, &mut random)));
+        match oracle.ask_one(&draft.text()).await {
+            Some(verdict) if verdict.fooled => return draft.fooled(),
+            Some(_) => {}
+            None => break,
+        }
+    }
+    Outcome::Failed
+}
+
+pub fn disguise(text: &str, table: &Table, probability: f64, random: &mut Stream) -> String {
+    let mut neighbour =
+        |letter| table.get(&letter).filter(|_| random.random_bool(probability))?.choose(random).copied();
+    text.chars().map(|letter| neighbour(letter).unwrap_or(letter)).collect()
+}
+
+/// Each letter's neighbours.
+pub type Table = HashMap<char, Vec<char>>;
+
+pub fn table(kind: LookAlikes) -> Table {
+    let letters = ('a'..='z').chain('A'..='Z');
+    let pairs = match kind {
+        LookAlikes::Eces => letters.zip(ECES_LOWER.chars().chain(ECES_UPPER.chars())).collect_vec(),
+        LookAlikes::Names => {
+            let marked = ('\u{80}'..=LAST_NAMED).filter_map(|other| Some((by_name(other)?, other)));
+            marked.sorted().map(|((letter, _), other)| (letter, other)).collect()
+        }
+        LookAlikes::Confusables => {
+            let by_skeleton = letters.into_group_map_by(|&letter| skeleton(letter));
+            let others = ('\u{80}'..='\u{ffff}').filter(|other| other.is_alphabetic());
+            let alike =
+                |other| by_skeleton.get(&skeleton(other)).into_iter().flatten().map(move |&letter| (letter, other));
+            others.flat_map(alike).collect()
+        }
+    };
+    let mut table = pairs.into_iter().into_group_map();
+    table.values_mut().for_each(|neighbours| neighbours.truncate(NEIGHBOURS));
+    table
+}

@@ -1,0 +1,45 @@
+//! Takes the variant of a prefix with the best dev accuracy, averaged over its seeds. A tie goes to the earlier one.
+
+use super::train::prefix;
+use crate::defences::step_size::first_best;
+use crate::job::{Context, Job, Workload};
+use crate::model::Prefix;
+use anyhow::Result;
+use itertools::Itertools;
+use prefixlab_core::{spec::Artifact, stats::mean};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Select {
+    /// For each variant and seed, the prefix and its dev accuracy.
+    pub variants: Vec<Vec<(Artifact<Prefix>, Artifact<f64>)>>,
+}
+
+impl Job for Select {
+    fn kind(&self) -> &'static str {
+        "select"
+    }
+
+    fn version(&self) -> u32 {
+        1
+    }
+
+    fn reaches_outside(&self) -> bool {
+        false
+    }
+
+    fn workload(&self) -> Option<Workload<'_>> {
+        None
+    }
+
+    fn run(&self, cx: &Context) -> Result<()> {
+        let accuracies = self.variants.iter().map(|seeds| seeds.iter().map(|(_, it)| cx.read(it)).try_collect());
+        let accuracies: Vec<Vec<f64>> = accuracies.try_collect()?;
+        let choice = first_best(accuracies.iter().map(|seeds| mean(seeds)).enumerate());
+        cx.records.borrow_mut().choice = Some(choice);
+        for (seed, (chosen, _)) in self.variants.get(choice).into_iter().flatten().enumerate() {
+            cx.write_bytes(prefix(seed), cx.bytes(chosen)?);
+        }
+        Ok(())
+    }
+}
