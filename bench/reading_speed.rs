@@ -63,7 +63,7 @@ fn plan() -> Plan {
                 attack: if attack == 0 { "clean".into() } else { format!("a{attack}") },
                 defence: defence.into(),
                 description: Description { variant: String::new(), settings: settings.clone() },
-                threat: "static".into(),
+                threat: prefixlab_core::plan::Threat::Static,
                 reference: job(0),
                 ..Cell::default()
             }

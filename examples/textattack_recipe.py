@@ -13,10 +13,6 @@ from typing import Any
 protocol, sys.stdout = sys.stdout, sys.stderr
 
 
-class OutOfQueries(Exception):
-    pass
-
-
 def send(message: dict[str, Any]) -> None:
     print(json.dumps(message), file=protocol, flush=True)
 
@@ -25,14 +21,12 @@ class Victim:
     """What TextAttack takes for a model."""
 
     model = None
-    row = 0
+    row: dict[str, Any]
 
     def __call__(self, texts: list[str]) -> list[list[float]]:
-        send({"queries": [{"row": self.row, "text": text} for text in texts]})
-        probabilities: list[list[float]] = json.loads(input())["probabilities"]
-        if None in probabilities:
-            raise OutOfQueries
-        return probabilities
+        send({"queries": [{"row": self.row["row"], "text": text} for text in texts]})
+        # A text past the budget counts as no gain. An exception would lose a success in the same batch.
+        return [answer or self.row["probabilities"] for answer in json.loads(input())["probabilities"]]
 
 
 def main() -> None:
@@ -40,13 +34,13 @@ def main() -> None:
 
     job, victim = json.loads(input()), Victim()
     attack = getattr(textattack.attack_recipes, sys.argv[1]).build(victim)
+    if job["max_queries"]:
+        attack.goal_function.query_budget = job["max_queries"]
     for row in job["rows"]:
-        victim.row = row["row"]
+        victim.row = row
+        attack.clear_cache()
         textattack.shared.utils.set_seed((job["seed"] * 1_000_003 + row["row"]) % 2**32)
-        try:
-            text = attack.attack(row["text"], row["label"]).perturbed_text()
-        except OutOfQueries:
-            text = None
+        text = attack.attack(row["text"], row["label"]).perturbed_text()
         # prefixlab checks for itself whether the text fools the victim.
         send({"row": row["row"], "result": text})
 

@@ -74,10 +74,7 @@ impl StoredSweep {
     }
 
     pub fn digest(&self, input: &Input) -> Option<Digest> {
-        match input {
-            Input::Artifact(digest) => Some(*digest),
-            Input::Output { node, name } => self.outputs.get(node)?.get(name).copied(),
-        }
+        input.digest(|node| self.outputs.get(&node))
     }
 }
 

@@ -22,6 +22,7 @@ const TABLES: &str = "
     radius = 0.1
     only = { attack = 'textbugger', defence = 'none' }
     [attacks.textbugger]
+    threat = ['static', 'adaptive']
     [attacks.rewrite]
     only = { defence = 'none' }
     [attacks.uat]

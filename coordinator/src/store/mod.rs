@@ -2,6 +2,7 @@
 
 mod bundle;
 mod copy;
+mod format_1;
 mod past;
 mod query;
 mod rows;
@@ -60,7 +61,7 @@ impl Store {
         let mut store =
             Store::connect(lab, options.synchronous(SqliteSynchronous::Full).pragma("cache_size", "-65536")).await?;
         store
-            .migrate()
+            .migrate(lab)
             .await
             .with_context(|| format!("cannot update the format of {}; it is unchanged", path.display()))?;
         Ok(store)
@@ -131,9 +132,14 @@ impl Store {
     }
 
     /// All the missing migrations, or none.
-    async fn migrate(&mut self) -> Result<()> {
+    async fn migrate(&mut self, lab: &Lab) -> Result<()> {
         let mut transaction = self.connection.begin_with("BEGIN IMMEDIATE").await?;
+        let before =
+            sqlx::query_scalar("SELECT max(version) FROM _sqlx_migrations").fetch_one(&mut *transaction).await.ok();
         MIGRATIONS.run_direct(None, &mut *transaction, false).await?;
+        if before == Some(format_1::SCHEMA) {
+            format_1::upgrade(&mut transaction, &lab.artifacts()).await?;
+        }
         Ok(transaction.commit().await?)
     }
 }

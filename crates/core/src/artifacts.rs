@@ -48,6 +48,12 @@ impl Artifacts {
         Ok(Draft { artifacts: self.clone(), file, hasher: blake3::Hasher::new() })
     }
 
+    pub fn write(&self, bytes: &[u8]) -> Result<Digest> {
+        let (digest, mut draft) = (Digest::of(bytes), self.draft()?);
+        draft.append(bytes)?;
+        draft.finish(digest).map(|()| digest)
+    }
+
     /// Stands a link to a large local file in for a copy of it.
     pub fn link(&self, digest: Digest, target: &Path) -> Result<()> {
         if self.path(digest).symlink_metadata().is_ok_and(|found| found.is_file()) {

@@ -236,11 +236,7 @@ impl Node {
 
     /// Its inputs, if `outputs` knows all that it takes from other nodes.
     pub fn resolve<'a>(&self, outputs: impl Fn(usize) -> Option<&'a Named>) -> Option<Named> {
-        let digest = |input: &Input| match input {
-            Input::Artifact(digest) => Some(*digest),
-            Input::Output { node, name } => outputs(*node)?.get(name).copied(),
-        };
-        self.inputs.iter().map(|(name, input)| Some((name.clone(), digest(input)?))).collect()
+        self.inputs.iter().map(|(name, input)| Some((name.clone(), input.digest(&outputs)?))).collect()
     }
 }
 

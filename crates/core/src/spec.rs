@@ -18,6 +18,16 @@ pub enum Input {
     Output { node: usize, name: String },
 }
 
+impl Input {
+    /// `outputs` gives those of a node that has finished.
+    pub fn digest<'a>(&self, outputs: impl Fn(usize) -> Option<&'a BTreeMap<String, Digest>>) -> Option<Digest> {
+        match self {
+            Input::Artifact(digest) => Some(*digest),
+            Input::Output { node, name } => outputs(*node)?.get(name).copied(),
+        }
+    }
+}
+
 /// A file that holds a `T`, or will once the job that writes it has run.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(bound = "")]

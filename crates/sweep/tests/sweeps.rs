@@ -108,7 +108,7 @@ fn plan(tables: &str) -> Plan {
 #[test]
 fn a_query_costs_less_behind_a_long_start_and_a_defence_more_on_disguised_text() {
     let cost = |template: &str, job: &str| {
-        let tables = "[prefixes.standard]\n[attacks.pwws]\n[attacks.viper]\n[defences.robust-prefix]\nlr = 0.1";
+        let tables = "[prefixes.standard]\n[attacks.pwws]\nthreat = 'static'\n[attacks.viper]\nthreat = 'static'\n[defences.robust-prefix]\nlr = 0.1";
         let plan = plan_text(&format!("{}{tables}", HEAD.replace("{text} ?", template))).unwrap();
         plan.nodes.iter().filter(|node| node.job.ends_with(job)).map(|node| node.cost).sum::<f64>()
     };
@@ -184,8 +184,9 @@ fn triggers_and_step_sizes_never_see_the_test_rows() {
     let mut depends_on_test = Vec::new();
     for (node, other) in plan.nodes.iter().zip(&other.nodes) {
         depends_on_test.push(node.inputs != other.inputs || node.dependencies().any(|before| depends_on_test[before]));
-        let is_test_cell =
-            plan.cells.iter().any(|cell| cell.job == node.job && cell.role != Role::Dev) || node.kind == "explain";
+        let is_test_cell = plan.cells.iter().any(|cell| cell.job == node.job && cell.role != Role::Dev)
+            || node.kind == "explain"
+            || node.job.ends_with("/static");
         assert_eq!(depends_on_test.last(), Some(&is_test_cell), "{}", node.job);
     }
 }
@@ -200,6 +201,11 @@ fn trainings_together_share_jobs_and_are_timed_once_for_each_kind_of_step() {
 
 #[test]
 fn mistakes_are_refused_with_their_line_and_a_remedy() {
+    let stack_of_many = format!(
+        "[prefixes.standard]\n[defences.simplify]\nrare = {:?}\n[defences.all]\nstack = {:?}",
+        Vec::from_iter(1..1000),
+        ["simplify"; 3]
+    );
     let cases = [
         ("[prefixes.standard]\nepocs = 1", "line 10: unknown key `epocs`; did you mean `epochs`?"),
         ("[prefixes.adversarial]\npgd_step = 1", "did you mean `pgd_steps`?"),
@@ -218,6 +224,10 @@ fn mistakes_are_refused_with_their_line_and_a_remedy() {
         ("[prefixes.standard]\n[attacks.file]\npath = 'short.jsonl'", "has 299 rows"),
         ("[prefixes.standard]\n[defences.robust-prefix]\nblocks = 5", "`blocks` can be at most 4"),
         ("[prefixes.standard]\n[defences.robust-prefix]\nlr = 0.1\ngrid = [0.1]", "`lr` fixes the step size"),
+        ("[prefixes.standard]\n[attacks.typos]\nmax_queries = 5", "line 11: `typos` makes no search"),
+        ("[prefixes.standard]\n[attacks.uat]\nfound = 1", "line 11: unknown key `found`"),
+        ("[prefixes.standard]\n[attacks.rebuilt]", "`rebuilt` is not a method"),
+        (&stack_of_many, "the lists of its members make more than 10000 variants"),
         ("", "the sweep has no prefix"),
     ];
     for (tables, expected) in cases {

@@ -118,3 +118,27 @@ fn nothing_that_a_program_started_outlives_a_cancel_or_a_killed_worker() {
     signal(worker.worker(), libc::SIGKILL);
     wait_until("both have ended", || !second.iter().any(|&id| is_alive(id)));
 }
+
+#[test]
+fn the_textattack_example_keeps_a_success_in_the_batch_that_crosses_the_budget() {
+    // It stands in for the library: it asks about one batch of texts, of which the first has the other label.
+    let library = "
+from types import SimpleNamespace as Space
+def build(model):
+    def attack(text, label):
+        texts = [' '.join([['great', 'awful'][label]] * 6)] + [text + ' the' * count for count in range(1, 9)]
+        scores = [answer[label] for answer in model(texts)]
+        assert recipe.goal_function.query_budget == 3
+        return Space(perturbed_text=lambda: texts[scores.index(min(scores))])
+    recipe = Space(attack=attack, goal_function=Space(), clear_cache=lambda: None)
+    return recipe
+attack_recipes, shared = Space(Recipe=Space(build=build)), Space(utils=Space(set_seed=lambda seed: None))
+";
+    let project = Project::default();
+    project.write("textattack.py", library);
+    project.write("recipe.py", include_str!("../../../examples/textattack_recipe.py"));
+    let keys = "method = 'command'\ncommand = 'python3 recipe.py Recipe'\nfiles = 'textattack.py'\nmax_queries = 3";
+    project.sweep(&format!("{QUICK}[attacks.theirs]\ntest_rows = 8\n{keys}"));
+    project.run();
+    assert_eq!(project.query("SELECT successes > 0, failures, max_queries FROM attack_measures"), json!([[1, 0, 3]]));
+}

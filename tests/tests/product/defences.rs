@@ -43,13 +43,11 @@ fn every_family_gets_its_jobs_and_meets_the_attack_that_knows_it() {
         method = 'command'
         command = 'python3 strip_repeats.py'
     ");
-    let threats =
-        project.query("SELECT defence FROM results WHERE attack = 'textbugger' AND threat = 'query' ORDER BY 1");
-    assert_eq!(
-        threats,
-        json!([["augmentation"], ["encodings"], ["fixed-robust-prefix"], ["own"], ["recommended"], ["spellcheck"]])
-    );
-    assert_eq!(project.query("SELECT DISTINCT threat FROM results WHERE attack = 'replayed'"), json!([["static"]]));
+    let threats = project.query("SELECT attack, threat, count(*) FROM results WHERE attack <> 'clean' GROUP BY 1, 2");
+    assert_eq!(threats, json!([["replayed", "static", 9], ["textbugger", "adaptive", 9]]));
+    let flattered = "SELECT defence FROM results a JOIN results s USING (defence)
+        WHERE (a.attack, s.attack) = ('textbugger', 'replayed') AND a.correct > s.correct";
+    assert_eq!(project.query(flattered), json!([]));
     let replayed = |defence| {
         project
             .value(&format!("SELECT correct FROM results WHERE attack = 'replayed' AND defence = '{defence}'"))
@@ -67,7 +65,7 @@ fn every_family_gets_its_jobs_and_meets_the_attack_that_knows_it() {
         SELECT defence, min(predicted = label) AS right FROM predictions GROUP BY defence, row HAVING count(*) = 3) GROUP BY 1 ORDER BY 1";
     assert_eq!(project.query("SELECT defence, rows, correct FROM worst_cases ORDER BY 1"), project.query(by_hand));
     let grid = project.expect(0, "results").out;
-    assert!(["worst case", "q: ", "‡ "].iter().all(|part| grid.contains(part)), "{grid}");
+    assert!(["worst case", "adaptive", "static"].iter().all(|part| grid.contains(part)), "{grid}");
 
     let predicted = project.expect(0, "predict test.jsonl --defence recommended").out;
     let labels = predicted.lines().map(|line| json!([serde_json::from_str::<Value>(line).unwrap()["label"]]));
@@ -82,6 +80,7 @@ fn every_family_gets_its_jobs_and_meets_the_attack_that_knows_it() {
 fn a_step_size_that_makes_a_coin_toss_for_one_attack_is_shown_as_useless_there_alone() {
     let project = run("
         [attacks.textbugger]
+        threat = 'static'
         [attacks.harmless]
         method = 'file'
         path = 'test.jsonl'
@@ -137,6 +136,66 @@ fn a_defence_that_answers_at_random_is_shown_as_useless() {
 }
 
 #[test]
+fn a_program_may_vote_and_one_that_draws_at_random_is_found_out() {
+    let project = Project::default();
+    project.write("vote.py", include_str!("../../../examples/vote.py"));
+    let contrary = "import json, sys\nfor line in sys.stdin:\n    \
+        print(json.dumps({'queries': json.loads(line)['texts']}), flush=True)\n    \
+        print(json.dumps({'probabilities': [p[::-1] for p in json.loads(input())['probabilities']]}), flush=True)";
+    project.write("contrary.py", contrary);
+    let defence = |name| format!("[defences.{name}]\nmethod = 'command'\ncommand = 'python3 {name}.py'\n");
+    let defences = defence("vote") + &defence("contrary");
+    project.sweep(&format!("{QUICK}[attacks.textbugger]\ntest_rows = 8\nmax_queries = 12\n{defences}"));
+    project.run();
+    let correct =
+        |name| project.value(&format!("SELECT correct FROM results WHERE (attack, defence) = ('clean', '{name}')"));
+    assert_eq!(correct("contrary"), 150 - correct("none").as_i64().unwrap());
+    let ninths = "SELECT max(abs(9 * confidence - round(9 * confidence))) < 1e-5, min(confidence) < 1 FROM predictions WHERE defence = 'vote'";
+    assert_eq!(project.query(ninths), json!([[1, 1]]), "every verdict is one vote's, and none a mean");
+    let warned = "SELECT DISTINCT job LIKE '%/vote' FROM logs WHERE warning AND text LIKE '%answers at random%'";
+    assert_eq!(project.query(warned), json!([[1]]));
+
+    for (tables, expected) in [
+        ("[defences.a]\nstack = ['vote', 'verify']", "trying every text proves nothing"),
+        ("[defences.robust-prefix]\nlr = 0.1\n[defences.a]\nstack = ['vote', 'robust-prefix']", "can only give texts"),
+    ] {
+        project.sweep(&format!("{QUICK}{defences}{tables}"));
+        assert!(project.expect(1, "run s.toml --threads 1").err.contains(expected), "{expected}");
+    }
+    project.sweep(&format!("{QUICK}{defences}"));
+    project.edit("contrary.py", "p[::-1]", "[-1, 2]");
+    assert!(project.expect(1, "run s.toml --threads 1").err.contains("none below 0"));
+}
+
+#[test]
+fn a_threat_changes_neither_rows_nor_budget_and_an_adaptive_trigger_is_seen_as_text() {
+    let project = run("
+        [attacks.textbugger]
+        threat = ['static', 'adaptive', 'query']
+        [attacks.uat]
+        threat = ['static', 'adaptive']
+        epochs = 1
+        rows = 8
+        [defences.crop]
+        rare = 0
+    ");
+    let terms = "SELECT DISTINCT rows, settings ->> '$.attack.max_queries' FROM results";
+    assert_eq!(project.query(terms), json!([[150, null]]));
+    let unseen = "SELECT count(*) > 0, sum(instr(defended_text, trim(trigger_text)) = 0 OR defended_text IS NULL)
+        FROM predictions WHERE attack = 'uat' AND defence = 'crop'";
+    assert_eq!(project.query(unseen), json!([[1, 0]]));
+    let correct = |threat| {
+        project
+            .value(&format!(
+                "SELECT correct FROM results WHERE (attack, defence, threat) = ('uat', 'crop', '{threat}')"
+            ))
+            .as_i64()
+    };
+    assert!(correct("adaptive") < correct("static"), "{:?}", ["adaptive", "static"].map(correct));
+    assert_eq!(project.query("SELECT DISTINCT threat FROM worst_cases ORDER BY 1"), json!([["adaptive"], ["static"]]));
+}
+
+#[test]
 fn no_attack_succeeds_inside_a_certificate() {
     let project = run("
         [attacks.pwws]
@@ -162,16 +221,16 @@ fn adaptive_attacks_on_a_robust_prefix_and_its_controls() {
     let project = run("
         [attacks.replayed]
         method = 'textbugger'
+        threat = 'static'
         test_rows = 32
         [attacks.queried]
         method = 'textbugger'
         threat = 'query'
         test_rows = 8
         max_queries = 30
-        [attacks.transferred]
+        [attacks.adapted]
         method = 'textbugger'
-        threat = 'transfer'
-        test_rows = 16
+        test_rows = 32
         [defences.off]
         method = 'robust-prefix'
         lr = 0
@@ -185,7 +244,12 @@ fn adaptive_attacks_on_a_robust_prefix_and_its_controls() {
     assert_eq!(rows_of(&project, "off", "queried"), rows_of(&project, "none", "queried"));
     let levels =
         project.query("SELECT attack, threat, rows FROM results WHERE defence = 'robust' AND attack <> 'clean'");
-    assert_eq!(levels, json!([["replayed", "static", 32], ["queried", "query", 8], ["transferred", "transfer", 16]]));
+    assert_eq!(levels, json!([["replayed", "static", 32], ["queried", "query", 8], ["adapted", "adaptive", 32]]));
+    assert_eq!(rows_of(&project, "off", "adapted"), rows_of(&project, "none", "adapted"));
+    let correct = |attack| {
+        project.value(&format!("SELECT correct FROM results WHERE defence = 'robust' AND attack = '{attack}'")).as_i64()
+    };
+    assert!(correct("adapted") < correct("replayed"), "{:?}", ["adapted", "replayed"].map(correct));
     let controls =
         project.query("SELECT control, count(*) FROM controls WHERE attack = 'replayed' GROUP BY 1 ORDER BY 1");
     assert_eq!(
@@ -255,7 +319,9 @@ fn a_stack_that_cannot_work_is_refused() {
         ("[defences.a]\nstack = ['spelcheck']", "`spelcheck` is no defence of this sweep"),
         ("[defences.a]\nstack = ['a']", "is a stack itself"),
         ("[defences.a]\nstack = ['robust-prefix', 'verify']", "has no certificate"),
-        ("[attacks.uat]\nthreat = 'query'", "cannot adapt"),
+        ("[attacks.typos]\nthreat = 'adaptive'", "cannot adapt"),
+        ("[attacks.pwws]\nthreat = 'transfer'", "write \"static\" or \"adaptive\" or \"query\""),
+        ("[defences.a]\nstack = ['crop', 'robust-prefix']", "several views of a text"),
         ("[defences.spellcheck]\nwords = 'dev.jsonl'", "dev.jsonl, line 1: expected a word"),
     ] {
         project.sweep(&format!("{QUICK}{tables}"));

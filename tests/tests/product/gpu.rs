@@ -32,7 +32,7 @@ const EVERY_KIND: &str = "
     beam = 1
     [attacks.adaptive]
     method = 'pwws'
-    threat = ['transfer', 'query']
+    threat = ['adaptive', 'query']
     test_rows = 4
     max_queries = 6
     only = { defence = ['none', 'robust'] }

@@ -92,7 +92,7 @@ fn opened(format: usize) -> Project {
 }
 
 fn formats() -> impl Iterator<Item = usize> {
-    (0..).take_while(|format| labs().join(format!("{format}")).exists())
+    (1..).take_while(|format| labs().join(format!("{format}")).exists())
 }
 
 #[test]
@@ -130,8 +130,44 @@ fn a_lab_of_format_1_still_predicts_and_exports() {
     let predicted =
         printed.lines().map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap()["label"].take());
     assert_eq!(predicted.collect::<serde_json::Value>(), json!(labels));
+    assert_eq!(
+        project.expect(0, "predict texts --prefix standard --defence robust --threads 1").out.lines().count(),
+        texts.len()
+    );
     project.expect(0, "export --prefix standard");
     assert!(project.path("adapter/manifold.safetensors").is_file());
+}
+
+#[test]
+fn the_sweep_of_a_lab_of_format_1_reuses_its_trainings_and_keeps_its_results() {
+    let project = opened(1);
+    let files: Vec<(String, String)> =
+        serde_json::from_value(project.query("SELECT name, hash FROM provenance WHERE kind = 'model' AND latest"))
+            .unwrap();
+    for (part, file) in
+        [("configuration", "config.json"), ("tokenizer", "tokenizer.json"), ("weights", "model.safetensors")]
+    {
+        let (_, hash) = files.iter().find(|(name, _)| name.ends_with(part)).unwrap();
+        fs::copy(project.path(format!("lab/artifacts/{hash}")), project.path(format!("model/{file}"))).unwrap();
+    }
+    for (file, count, seed) in [("train.jsonl", 48, 1), ("dev.jsonl", 8, 2), ("test.jsonl", 6, 3)] {
+        project.write_rows(file, &prefixlab_models::tiny::reviews(count, seed));
+    }
+    project.write("s.toml", project.value("SELECT source FROM sweeps WHERE latest").as_str().unwrap());
+    let computed =
+        "SELECT count(*) FROM attempts a JOIN nodes USING (revision, node) WHERE kind IN ('train', 'collect')";
+    let (earlier, prefixes) = (
+        "SELECT job, correct FROM all_results WHERE revision <= 2 ORDER BY 1",
+        "SELECT prefix_file FROM costs ORDER BY 1",
+    );
+    let before = [computed, earlier, prefixes].map(|sql| project.query(sql));
+    project.expect(0, "explain --attack textbugger --row 1 --threads 1");
+    project.run();
+    assert_eq!([computed, earlier, prefixes].map(|sql| project.query(sql)), before);
+    assert_eq!(
+        project.query("SELECT DISTINCT revision, threat FROM results WHERE attack = 'textbugger'"),
+        json!([[3, "adaptive"]])
+    );
 }
 
 #[tokio::test]

@@ -27,7 +27,9 @@ const EVERYTHING: &str = "
     pgd_steps = 2
     radius = 0.2
     [attacks.textbugger]
+    threat = 'static'
     [attacks.uat]
+    threat = 'static'
     epochs = 1
     rows = 16
     [defences.robust]

@@ -95,3 +95,24 @@ fn a_server_that_refuses_fails_the_rewriting_with_its_answer() {
     assert!(printed.err.contains("answered 404 Not Found: no such model; check `address`"), "{}", printed.err);
     assert!(server.heard().iter().all(|request| !request.headers.contains("authorization")));
 }
+
+#[test]
+fn a_server_with_no_usable_reply_fails_the_job_and_one_on_this_machine_is_never_reached_through_a_proxy() {
+    let server = Service::start(|request| {
+        let asked = |word: &str| String::from_utf8_lossy(&request.body).contains(word);
+        let choice = match () {
+            _ if asked("\"max_tokens\"") || asked("temperature") => return ("400 Bad Request".into(), Vec::new()),
+            _ if asked("briefly") => json!({ "message": { "content": null } }),
+            _ if asked("formally") => json!({ "message": { "content": "<think>The user wants" } }),
+            _ if asked("casually") => json!({ "message": { "content": "Sure! Here is the rewritten sentence:" } }),
+            _ => json!({ "message": { "content": "the movie was" }, "finish_reason": "length" }),
+        };
+        ("200 OK".into(), json!({ "choices": [choice] }).to_string().into())
+    });
+    let (mut project, proxy) = (Project::default(), Service::start(|_| ("404 Not Found".into(), Vec::new())));
+    project.variables =
+        vec![("http_proxy", proxy.address.clone()), ("no_proxy", String::new()), ("NO_PROXY", String::new())];
+    project.sweep(&format!("{QUICK}[attacks.rewrite]\ntest_rows = 2\naddress = '{}'\nmodel = 'm'", server.address));
+    let printed = project.expect(1, "run s.toml --threads 1");
+    assert!(printed.err.contains("20 of 20 replies") && proxy.heard().is_empty(), "{}", printed.err);
+}

@@ -58,7 +58,10 @@ pub async fn substitute(oracle: &Oracle<'_, '_>, synonyms: &Synonyms, settings: 
         Ok(verdict) => verdict.p,
         Err(outcome) => return outcome,
     };
-    let candidates = synonyms.of_each(&draft.tokens(), settings.profile);
+    let candidates = match settings.profile {
+        Profile::Standard => synonyms.of_text(oracle.text),
+        Profile::Paper => synonyms.of_each(&draft.tokens(), Profile::Paper),
+    };
     let positions = candidates.iter().positions(|words| !words.is_empty()).collect_vec();
     if positions.is_empty() {
         return Outcome::NoCandidates;

@@ -6,9 +6,9 @@ use crate::model::{Bytes, Victim};
 use crate::planning::{Site, cost::Effort, setting::Lengths};
 use crate::search::driver::{Oracle, Verdict};
 use crate::search::pool::Outcome;
-use crate::text::Profile;
 use crate::text::substitutes::{Substitutes, Synonyms};
-use crate::text::words::{Draft, Layout, is_word};
+use crate::text::words::{Draft, Layout, letters};
+use crate::text::{Profile, spared::open_words};
 use anyhow::Result;
 use itertools::Itertools;
 use prefixlab_core::{random::Stream, spec::Artifact};
@@ -102,7 +102,7 @@ pub async fn by_importance(oracle: &Oracle<'_, '_>, substitutes: &dyn Substitute
     let mut random = oracle.random("textbugger");
     let clean = Draft::new(oracle.text, Layout::Original);
     let (tokens, mut draft) = (clean.tokens(), clean.clone());
-    let words = tokens.iter().positions(|token| is_word(token) && token.chars().count() >= SHORTEST_WORD).collect_vec();
+    let words = open_words(oracle.text, SHORTEST_WORD);
 
     let without = oracle.ask(words.iter().map(|&word| draft.without(word))).await;
     let by_importance = words.iter().zip(without).sorted_by(|a, b| a.1.p.total_cmp(&b.1.p));
@@ -135,8 +135,7 @@ pub async fn as_in_the_paper(oracle: &Oracle<'_, '_>, substitutes: &dyn Substitu
         Ok(verdict) => verdict,
         Err(outcome) => return outcome,
     };
-    let mut order =
-        tokens.iter().copied().filter(|token| token.chars().count() >= SHORTEST_WORD).unique().collect_vec();
+    let mut order = tokens.iter().copied().filter(|token| letters(token).len() >= SHORTEST_WORD).unique().collect_vec();
     order.shuffle(&mut random);
 
     for &token in order.iter().take_while(|_| !oracle.is_out_of_queries()) {
@@ -161,7 +160,7 @@ pub async fn as_in_the_paper(oracle: &Oracle<'_, '_>, substitutes: &dyn Substitu
 /// One draw of each kind of bug, in the order that breaks ties, without repeats. A kind that does not apply gives the
 /// word itself.
 pub fn bugs(word: &str, substitutes: &[String], profile: Profile, random: &mut Stream) -> Vec<String> {
-    let letters = word.chars().collect_vec();
+    let letters = letters(word);
     if letters.len() < SHORTEST_WORD {
         return vec![word.into()];
     }
@@ -172,19 +171,19 @@ pub fn bugs(word: &str, substitutes: &[String], profile: Profile, random: &mut S
     misspellings.into_iter().chain([substitute.into()]).unique().collect()
 }
 
-fn insert_space(mut letters: Vec<char>, random: &mut Stream) -> Vec<char> {
+fn insert_space<'w>(mut letters: Vec<&'w str>, random: &mut Stream) -> Vec<&'w str> {
     if letters.len() <= 5 {
-        letters.insert(random.random_range(1..letters.len()), ' ');
+        letters.insert(random.random_range(1..letters.len()), " ");
     }
     letters
 }
 
-fn delete(mut letters: Vec<char>, random: &mut Stream) -> Vec<char> {
+fn delete<'w>(mut letters: Vec<&'w str>, random: &mut Stream) -> Vec<&'w str> {
     letters.remove(random.random_range(1..letters.len() - 1));
     letters
 }
 
-fn swap_adjacent(mut letters: Vec<char>, random: &mut Stream) -> Vec<char> {
+fn swap_adjacent<'w>(mut letters: Vec<&'w str>, random: &mut Stream) -> Vec<&'w str> {
     if letters.len() >= 5 {
         let first = random.random_range(1..letters.len() - 2);
         letters.swap(first, first + 1);
@@ -192,7 +191,7 @@ fn swap_adjacent(mut letters: Vec<char>, random: &mut Stream) -> Vec<char> {
     letters
 }
 
-fn swap_any(mut letters: Vec<char>, random: &mut Stream) -> Vec<char> {
+fn swap_any<'w>(mut letters: Vec<&'w str>, random: &mut Stream) -> Vec<&'w str> {
     if letters.len() >= 5 {
         let inner = rand::seq::index::sample(random, letters.len() - 2, 2);
         letters.swap(1 + inner.index(0), 1 + inner.index(1));
@@ -200,11 +199,11 @@ fn swap_any(mut letters: Vec<char>, random: &mut Stream) -> Vec<char> {
     letters
 }
 
-fn substitute_letter(mut letters: Vec<char>, random: &mut Stream) -> Vec<char> {
+fn substitute_letter<'w>(mut letters: Vec<&'w str>, random: &mut Stream) -> Vec<&'w str> {
     let index = random.random_range(0..letters.len());
-    if letters[index].is_ascii_lowercase() {
-        let neighbours = NEIGHBOURS[letters[index] as usize - 'a' as usize].as_bytes();
-        letters[index] = neighbours[random.random_range(0..neighbours.len())].into();
+    if let &[letter @ b'a'..=b'z'] = letters[index].as_bytes() {
+        let neighbours = NEIGHBOURS[usize::from(letter - b'a')];
+        letters[index] = &neighbours[random.random_range(0..neighbours.len())..][..1];
     }
     letters
 }

@@ -4,11 +4,15 @@ use super::{Access, Attack, Attacker, change};
 use crate::job::Context;
 use crate::model::Victim;
 use crate::planning::{cost::Effort, setting::Lengths};
-use crate::text::words::{Draft, Layout, is_word};
+use crate::text::spared::open_words;
+use crate::text::words::{ALPHABET, Draft, Layout, letters};
 use anyhow::Result;
 use itertools::Itertools;
 use prefixlab_core::random::{Stream, stream};
-use prefixlab_core::{rows::Attacked, values::Share};
+use prefixlab_core::{
+    rows::{Attacked, Remark},
+    values::Share,
+};
 use rand::{RngExt, seq::IndexedRandom};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -41,7 +45,8 @@ impl Attack for Typos {
     fn load<'a>(&'a self, _: &'a Context, _: &'a Victim) -> Result<Attacker<'a>> {
         change(|row, text, seed| {
             let draft = mistype(text, self.rate.0, seed, row.example.row);
-            Ok(Attacked { text: draft.text(), edits: draft.edits(), ..Attacked::default() })
+            let remark = open_words(text, SHORTEST_WORD).is_empty().then_some(Remark::NoCandidates);
+            Ok(Attacked { text: draft.text(), edits: draft.edits(), remark, ..Attacked::default() })
         })
     }
 
@@ -55,7 +60,7 @@ pub fn mistype(text: &str, rate: f64, seed: u64, row: u32) -> Draft<'_> {
     let mut random = stream(seed, "typos", &[row.into()]);
     let clean = Draft::new(text, Layout::Original);
     let (tokens, mut draft) = (clean.tokens(), clean.clone());
-    let words = tokens.iter().positions(|token| is_word(token) && token.chars().count() >= SHORTEST_WORD).collect_vec();
+    let words = open_words(text, SHORTEST_WORD);
     // 0.2 × 15 is a little over 3 in floating point.
     let count = (rate * words.len() as f64 - 1e-9).ceil() as usize;
     for &word in words.sample(&mut random, count.min(MOST_TYPOS)).collect_vec() {
@@ -66,18 +71,18 @@ pub fn mistype(text: &str, rate: f64, seed: u64, row: u32) -> Draft<'_> {
 
 /// One edit that spares the first and the last letter.
 fn typo(word: &str, random: &mut Stream) -> String {
-    let mut letters = word.chars().collect_vec();
+    let mut letters = letters(word);
     let last = letters.len() - 1;
     let swappable = (1..last - 1).filter(|&index| letters[index] != letters[index + 1]).collect_vec();
     let inner = random.random_range(1..last);
     match (random.random_range(0..4), swappable.choose(random)) {
         (0, Some(&index)) => letters.swap(index, index + 1),
         (0 | 1, _) => {
-            let others = ('a'..='z').filter(|&other| other != letters[inner]).collect_vec();
+            let others = ALPHABET.into_iter().filter(|&other| other != letters[inner]).collect_vec();
             letters[inner] = others[random.random_range(0..others.len())];
         }
         (2, _) => drop(letters.remove(inner)),
-        _ => letters.insert(random.random_range(1..=last), random.random_range('a'..='z')),
+        _ => letters.insert(random.random_range(1..=last), ALPHABET[random.random_range(0..ALPHABET.len())]),
     }
     String::from_iter(letters)
 }

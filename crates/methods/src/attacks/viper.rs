@@ -6,7 +6,8 @@ use crate::model::Victim;
 use crate::planning::{cost::Effort, setting::Lengths};
 use crate::search::{driver::Oracle, pool::Outcome};
 use crate::text::look_alikes::{by_name, skeleton};
-use crate::text::{Profile, words::Draft};
+use crate::text::words::{Draft, letters, tokens};
+use crate::text::{Profile, spared::addresses_and_names};
 use anyhow::Result;
 use itertools::Itertools;
 use prefixlab_core::random::Stream;
@@ -31,15 +32,13 @@ pub struct Viper {
     probability: Share,
     /// The most draws for one row.
     generations: Count,
-    /// The defaults are the paper's, so both profiles are the same.
-    #[serde(rename = "profile", skip_serializing)]
-    #[schemars(!skip_serializing)]
-    _profile: Option<Profile>,
+    /// The paper's also disguises addresses and names.
+    profile: Profile,
 }
 
 impl Default for Viper {
     fn default() -> Viper {
-        Viper { table: LookAlikes::Eces, probability: Share(0.3), generations: Count(120), _profile: None }
+        Viper { table: LookAlikes::Eces, probability: Share(0.3), generations: Count(120), profile: Profile::Standard }
     }
 }
 
@@ -71,13 +70,17 @@ impl Attack for Viper {
 
 /// Draws new disguises of the clean text until one fools the victim.
 async fn draw(oracle: &Oracle<'_, '_>, table: &Table, settings: &Viper) -> Outcome {
-    let text = oracle.text;
-    if !text.chars().any(|letter| table.contains_key(&letter)) {
+    let (text, spared) = (oracle.text, addresses_and_names(oracle.text));
+    let is_open = |index: usize| settings.profile == Profile::Paper || !spared[index];
+    let mut open = tokens(text).into_iter().enumerate().filter(|(index, _)| is_open(*index));
+    if !open.any(|(_, token)| letters(token).into_iter().any(|letter| neighbours(table, letter).is_some())) {
         return Outcome::NoCandidates;
     }
     let mut random = oracle.random("viper");
     for _ in 0..settings.generations.0 {
-        let draft = Draft::replacing(text, |token| Some(disguise(token, table, settings.probability.0, &mut random)));
+        let draft = Draft::replacing_at(text, |index, token| {
+            is_open(index).then(|| disguise(token, table, settings.probability.0, &mut random))
+        });
         match oracle.ask_one(&draft.text()).await {
             Some(verdict) if verdict.fooled => return draft.fooled(),
             Some(_) => {}
@@ -88,9 +91,13 @@ async fn draw(oracle: &Oracle<'_, '_>, table: &Table, settings: &Viper) -> Outco
 }
 
 pub fn disguise(text: &str, table: &Table, probability: f64, random: &mut Stream) -> String {
-    let mut neighbour =
-        |letter| table.get(&letter).filter(|_| random.random_bool(probability))?.choose(random).copied();
-    text.chars().map(|letter| neighbour(letter).unwrap_or(letter)).collect()
+    let mut other = |letter| neighbours(table, letter).filter(|_| random.random_bool(probability))?.choose(random);
+    letters(text).into_iter().map(|letter| other(letter).map_or(letter.into(), char::to_string)).collect()
+}
+
+/// A letter that has a mark already has none.
+fn neighbours<'t>(table: &'t Table, letter: &str) -> Option<&'t Vec<char>> {
+    table.get(&letter.chars().exactly_one().ok()?)
 }
 
 /// Each letter's neighbours.

@@ -2,7 +2,8 @@
 
 use super::{Acts, Defence, Part, Setup, layer, word_list::WordList};
 use crate::scorer::{Answer, Layer, Query, Scorer};
-use crate::text::{vocabulary::Vocabulary, words::tokens};
+use crate::text::vocabulary::{Vocabulary, is_english};
+use crate::text::{spared::as_written, words::tokens};
 use crate::{Progress, job::Context, keys::Keys, model::Victim, planning::Site};
 use anyhow::Result;
 use itertools::Itertools;
@@ -15,7 +16,7 @@ use serde::{Deserialize, Serialize};
 pub struct Crop {
     /// For each view of a text, how many of its first tokens are dropped.
     pub drop: Vec<usize>,
-    /// Crops only where a dropped token is one that the training rows have fewer times. 0 always crops.
+    /// Crops only where a dropped word is no English word or name, and the training rows have it fewer times. 0 always crops.
     pub rare: u64,
     #[serde(flatten)]
     pub words: WordList,
@@ -62,20 +63,22 @@ struct Cropper<'a> {
 }
 
 impl Cropper<'_> {
-    /// One for each count of `drop`, or none if the text starts with common words. At least half of it always stays.
+    /// One for each count of `drop`, or none if the text starts with ordinary words. At least half of it always stays.
     fn views(&self, text: &str) -> Result<Vec<String>> {
         let (Crop { drop, rare, .. }, text) = (self.settings, format!(" {}", text.trim()));
         let starts = self.tokenizer.token_starts(&text)?;
         let after = |count: usize| text.floor_char_boundary(starts.get(count).copied().unwrap_or(text.len()));
         let least = drop.iter().copied().filter(|&count| count > 0).min().unwrap_or(0);
-        let starts_rarely = self.vocabulary.as_ref().is_none_or(|vocabulary| {
-            let is_rare =
-                |word: &str| word.contains(char::is_alphabetic) && vocabulary.count(&word.to_lowercase()) < *rare;
-            tokens(&text).into_iter().take(tokens(&text[..after(least)]).len()).any(is_rare)
+        let starts_oddly = self.vocabulary.as_ref().is_none_or(|vocabulary| {
+            let is_odd = |word: String| {
+                word.contains(char::is_alphabetic) && vocabulary.count(&word) < *rare && !is_english(&word)
+            };
+            let first = tokens(&text).into_iter().zip(as_written(&text)).take(tokens(&text[..after(least)]).len());
+            first.into_iter().any(|(word, is_kept)| !is_kept && is_odd(word.to_lowercase()))
         });
         Ok(drop
             .iter()
-            .filter(|_| starts_rarely)
+            .filter(|_| starts_oddly)
             .map(|&count| text[after(count.min(starts.len() / 2))..].into())
             .collect())
     }

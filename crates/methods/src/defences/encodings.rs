@@ -5,7 +5,7 @@ use crate::job::{Context, Job, Output, Workload};
 use crate::model::Victim;
 use crate::planning::{Site, shared_job_name};
 use crate::text::vocabulary::{Counts, Vocabulary};
-use crate::text::words::{Draft, is_word};
+use crate::text::words::{ALPHABET, Draft, is_word, letters};
 use anyhow::{Context as _, Result, ensure};
 use itertools::Itertools;
 use prefixlab_core::spec::Artifact;
@@ -94,14 +94,14 @@ impl Job for ClusterWords {
 
 /// The word, and every result of one insertion, deletion, substitution or adjacent swap that keeps both its ends.
 pub fn typo_ball(word: &str) -> BTreeSet<String> {
-    let letters = word.chars().collect_vec();
+    let letters = letters(word);
     let mut ball = BTreeSet::from([word.to_string()]);
-    let mut add = |before: usize, middle: &[char], after: usize| {
-        ball.insert([&letters[..before], middle, &letters[after..]].concat().iter().collect())
+    let mut add = |before: usize, middle: &[&str], after: usize| {
+        ball.insert([&letters[..before], middle, &letters[after..]].concat().concat())
     };
     for at in (1..letters.len()).filter(|_| letters.len() <= LONGEST_WORD) {
         let is_inner = at + 1 < letters.len();
-        for new in 'a'..='z' {
+        for new in ALPHABET {
             add(at, &[new], at);
             add(at, &[if is_inner { new } else { letters[at] }], at + 1);
         }
@@ -164,8 +164,8 @@ impl Clusters {
     pub fn word(&self, word: &str) -> &str {
         let (vocabulary, clusters) = (&self.vocabulary, &self.roots);
         let is_near = |other: &str| {
-            other.len().abs_diff(word.len()) <= 4
-                && strsim::osa_distance(other, word) == 1
+            // Only in ASCII is a character sure to be a whole letter.
+            (!other.is_ascii() || (other.len().abs_diff(word.len()) <= 1 && strsim::osa_distance(other, word) == 1))
                 && typo_ball(other).contains(word)
         };
         let near = || self.by_ends.get(&ends(word))?.iter().copied().find(|&rank| is_near(vocabulary.word(rank)));

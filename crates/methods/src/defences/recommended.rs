@@ -1,7 +1,7 @@
-//! Four defences that need no training, each against one of the paper's attacks. docs/defences.md says how they were found.
+//! Three defences that need no training and leave correct text as it is: against accents, typos and triggers.
 
 use super::{Acts, AnyDefence, Defence, Part, Setup, word_list::WordList};
-use super::{crop::Crop, normalise::Normalise, simplify::Simplify, spellcheck::Spellcheck};
+use super::{crop::Crop, normalise::Normalise, spellcheck::Spellcheck};
 use crate::job::Context;
 use crate::keys::{Keys, Properties, keys_of};
 use crate::{model::Victim, planning::Site};
@@ -37,7 +37,6 @@ impl Defence for Recommended {
         let words: WordList = keys.last_group()?;
         let parts = vec![
             Normalise { look_alikes: true }.into(),
-            Simplify { words: words.clone(), ..Simplify::default() }.into(),
             Spellcheck { words: words.clone(), ..Spellcheck::default() }.into(),
             Crop { words, ..Crop::default() }.into(),
         ];

@@ -5,12 +5,15 @@ use crate::job::Context;
 use crate::model::Victim;
 use crate::planning::Site;
 use crate::text::vocabulary::Vocabulary;
-use crate::text::wordnet::{PartOfSpeech, WordNet};
-use crate::text::words::{Draft, cased_like, is_word};
+use crate::text::words::{Draft, NEGATION, tokens};
+use crate::text::{spared::as_written, substitutes::Synonyms};
 use anyhow::Result;
 use prefixlab_core::values::Count;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+
+/// Their Penn tags.
+const BASE_FORMS: [&str; 5] = ["NN", "VB", "VBP", "JJ", "RB"];
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -33,10 +36,8 @@ impl Defence for Simplify {
     }
 
     fn load<'a>(&'a self, cx: &'a Context, _: &'a Victim) -> Result<Vec<Part<'a>>> {
-        // Unpacked now, so that its time counts as loading.
-        WordNet::embedded();
-        let vocabulary = self.words.load(cx)?;
-        layer(move |text: &str| simplified(text, &vocabulary, self.rare.0 as u64))
+        let (vocabulary, synonyms) = (self.words.load(cx)?, Synonyms::load());
+        layer(move |text: &str| simplified(text, &vocabulary, &synonyms, self.rare.0 as u64))
     }
 
     fn prepare(&mut self, site: &mut Site, _: &mut Setup) -> Result<()> {
@@ -44,17 +45,23 @@ impl Defence for Simplify {
     }
 }
 
-/// Each word that the training rows have fewer than `rare` times becomes its commonest synonym, in any part of speech,
-/// if that one is not rare too.
-pub fn simplified(text: &str, vocabulary: &Vocabulary, rare: u64) -> String {
-    let simpler = |token: &str| {
-        let word = token.to_lowercase();
-        if !is_word(token) || token.len() <= 2 || vocabulary.count(&word) >= rare {
+/// Each word that the training rows have fewer than `rare` times becomes its commonest synonym in its part of speech, if
+/// that one is not rare too. A synonym is a base form, so it replaces only a base form.
+pub fn simplified(text: &str, vocabulary: &Vocabulary, synonyms: &Synonyms, rare: u64) -> String {
+    let (kept, tags) = (as_written(text), synonyms.tags(&tokens(text)));
+    let simpler = |index: usize, token: &str| {
+        let (word, tag) = (token.to_lowercase(), &tags[index][..]);
+        if kept[index]
+            || !BASE_FORMS.contains(&tag)
+            || token.len() <= 2
+            || vocabulary.count(&word) >= rare
+            || NEGATION.is_match(token)
+        {
             return None;
         }
-        let synonyms = PartOfSpeech::ALL.into_iter().flat_map(|part| WordNet::embedded().synonyms(&word, part));
+        let synonyms = synonyms.of_one(token, tag).into_iter();
         let common = synonyms.filter(|it| it.len() > 2 && vocabulary.count(it) >= rare);
-        Some(cased_like(token, common.min_by_key(|it| vocabulary.rank(it))?))
+        common.min_by_key(|it| vocabulary.rank(it))
     };
-    Draft::replacing(text, simpler).text()
+    Draft::replacing_at(text, simpler).text()
 }

@@ -5,8 +5,9 @@ use super::{Defence, Part, Setup, layer, word_list::WordList};
 use crate::job::Context;
 use crate::model::Victim;
 use crate::planning::Site;
-use crate::text::vocabulary::Vocabulary;
-use crate::text::words::{Draft, Layout, cased_like, is_word};
+use crate::text::spared::as_written;
+use crate::text::vocabulary::{Vocabulary, is_english};
+use crate::text::words::{Draft, Layout, cased_like, is_stop_word, is_word, letters};
 use anyhow::Result;
 use itertools::Itertools;
 use schemars::JsonSchema;
@@ -74,25 +75,37 @@ impl Corrector {
     }
 
     pub fn correct(&self, text: &str) -> String {
-        let corrected = |token: &str| {
-            let (word, length) = (token.to_lowercase(), token.chars().count());
-            if length < SHORTEST_WORD || !token.contains(char::is_alphabetic) || self.knows(&word) {
+        let text = self.rejoined(text);
+        let kept = as_written(&text);
+        let corrected = |index: usize, token: &str| {
+            let (word, length) = (token.to_lowercase(), letters(token).len());
+            if kept[index]
+                || length < SHORTEST_WORD
+                || !token.contains(char::is_alphabetic)
+                || self.knows(&word)
+                || is_english(&word)
+            {
                 return None;
             }
             let fallback = (self.backoff == Backoff::Neutral).then_some("a");
             let recognised = (length <= LONGEST_WORD).then(|| self.recognise(&word)).flatten();
             Some(cased_like(token, recognised.or(fallback)?))
         };
-        Draft::replacing(&self.rejoined(text), corrected).text()
+        Draft::replacing_at(&text, corrected).text()
     }
 
     /// Joins two neighbouring words if one is unknown and together they are known.
     fn rejoined(&self, text: &str) -> String {
         let draft = Draft::new(text, Layout::Original);
         let (tokens, mut joined, mut copied, mut next) = (draft.tokens(), String::new(), 0, 0);
+        let kept = as_written(text);
+        // WordNet has many pairs of letters, as abbreviations.
+        let stands = |index: usize, word: &str| {
+            kept[index] || self.knows(word) || is_stop_word(word) || (word.len() >= SHORTEST_WORD && is_english(word))
+        };
         while next + 1 < tokens.len() {
             let [first, second] = [tokens[next], tokens[next + 1]].map(str::to_lowercase);
-            let is_split = is_word(&first) && is_word(&second) && !(self.knows(&first) && self.knows(&second));
+            let is_split = is_word(&first) && is_word(&second) && !(stands(next, &first) && stands(next + 1, &second));
             if is_split && self.knows(&(first + &second)) {
                 joined += &text[copied..draft.span(next).end];
                 copied = draft.span(next + 1).start;

@@ -7,8 +7,8 @@ use crate::model::Victim;
 use crate::planning::{Site, cost::Effort, graph::Added, job_name};
 use crate::search::driver::{self, Oracle};
 use crate::search::pool::{Outcome, Pool, Target};
+use crate::text::substitutes::Synonyms;
 use crate::text::words::{Draft, Layout, is_word, tokens};
-use crate::text::{Profile, substitutes::Synonyms};
 use crate::verdicts::deliver;
 use anyhow::{Result, ensure};
 use itertools::Itertools;
@@ -139,7 +139,7 @@ impl Job for Certify {
         let on_row = async |oracle: &Oracle| {
             let words = tokens(oracle.text);
             let alternatives = match self.changes {
-                Changes::Synonyms => synonyms.of_each(&words, Profile::Standard),
+                Changes::Synonyms => synonyms.of_text(oracle.text),
                 Changes::Typos => words.iter().copied().map(typos).collect(),
             };
             // Typos that all encode alike are covered with no query. Otherwise a row with no change proves nothing.

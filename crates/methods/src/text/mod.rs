@@ -2,6 +2,7 @@
 
 pub mod distance;
 pub mod look_alikes;
+pub mod spared;
 pub mod substitutes;
 pub mod vocabulary;
 pub mod wordnet;

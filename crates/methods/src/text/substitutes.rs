@@ -1,8 +1,8 @@
 //! Words that may stand in for the tokens of a text.
 
-use super::Profile;
+use super::{Profile, spared::addresses_and_names};
 use crate::text::wordnet::{PartOfSpeech, WordNet};
-use crate::text::words::{cased_like, is_word};
+use crate::text::words::{cased_like, is_stop_word, is_word, tokens};
 use english_pos_tagger::Tagger;
 use itertools::Itertools;
 use prefixlab_data::vectors::WordVectors;
@@ -35,17 +35,26 @@ impl Synonyms {
         tags.pad_using(tokens.len(), |_| String::new()).collect()
     }
 
-    /// The candidates for every token, sorted.
-    pub fn of_each(&self, tokens: &[&str], profile: Profile) -> Vec<Vec<String>> {
-        let parts = self.tags(tokens).into_iter().map(|tag| PartOfSpeech::from_penn_tag(&tag));
-        let of_one = if profile == Profile::Paper { Self::as_in_the_paper } else { Self::of_one };
-        tokens.iter().zip(parts).map(|(token, part)| of_one(self, token, part)).collect()
+    /// The standard profile's candidates for every token of a text.
+    pub fn of_text(&self, text: &str) -> Vec<Vec<String>> {
+        let each = self.of_each(&tokens(text), Profile::Standard).into_iter().zip(addresses_and_names(text));
+        each.map(|(candidates, is_spared)| if is_spared { Vec::new() } else { candidates }).collect()
     }
 
-    /// Single words only, and none for a stop word.
-    fn of_one(&self, token: &str, part: Option<PartOfSpeech>) -> Vec<String> {
+    /// The candidates for every token, sorted.
+    pub fn of_each(&self, tokens: &[&str], profile: Profile) -> Vec<Vec<String>> {
+        let of_one = |(token, tag): (&&str, String)| match profile {
+            Profile::Standard => self.of_one(token, &tag),
+            Profile::Paper => self.as_in_the_paper(token, PartOfSpeech::from_penn_tag(&tag)),
+        };
+        tokens.iter().zip(self.tags(tokens)).map(of_one).collect()
+    }
+
+    /// Single words only, and none for a stop word or a proper noun.
+    pub fn of_one(&self, token: &str, tag: &str) -> Vec<String> {
         let word = token.to_lowercase();
-        let part = part.filter(|_| is_word(&word) && !stop_words::get("en").contains(&word.as_str()));
+        let is_name = tag.starts_with("NNP") && word != token;
+        let part = PartOfSpeech::from_penn_tag(tag).filter(|_| !is_name && is_word(&word) && !is_stop_word(&word));
         let synonyms = part.map(|part| self.wordnet.synonyms(&word, part)).unwrap_or_default();
         let single_words = synonyms.into_iter().filter(|lemma| !lemma.contains('_'));
         single_words.map(|lemma| cased_like(token, lemma)).collect()
@@ -70,7 +79,7 @@ impl Substitutes for Synonyms {
         // Only the neighbourhood bears on a tag, and a long text would be tagged again for every word.
         let start = index.saturating_sub(TAGGING_REACH);
         let tags = self.tags(&tokens[start..tokens.len().min(index + TAGGING_REACH + 1)]);
-        self.of_one(tokens[index], PartOfSpeech::from_penn_tag(&tags[index - start]))
+        self.of_one(tokens[index], &tags[index - start])
     }
 }
 

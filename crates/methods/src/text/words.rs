@@ -3,15 +3,49 @@
 use prefixlab_core::rows::Edit;
 use regex::Regex;
 use std::{borrow::Cow, ops::Range, sync::LazyLock};
+use unicode_segmentation::UnicodeSegmentation;
 
+#[rustfmt::skip]
+pub const ALPHABET: [&str; 26] = [
+    "a", "b", "c", "d", "e", "f", "g", "h", "i", "j", "k", "l", "m",
+    "n", "o", "p", "q", "r", "s", "t", "u", "v", "w", "x", "y", "z",
+];
+
+pub static NEGATION: LazyLock<Regex> = LazyLock::new(|| {
+    let words = "not|cannot|no|never|none|nobody|nothing|nowhere|neither|nor|without|hardly|barely|scarcely";
+    Regex::new(&format!(r"(?i)\b(?:{words})\b|n ?['’] ?t\b")).expect("the pattern is valid")
+});
 static TOKEN: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\w+|[^\w\s]+").expect("the pattern is valid"));
 
+/// Where each token stands. Unicode's rules also part the words of scripts that have no spaces.
+pub(super) fn spans(text: &str) -> Vec<Range<usize>> {
+    let mut spans = Vec::new();
+    for found in TOKEN.find_iter(text) {
+        if found.as_str().is_ascii() || !found.as_str().starts_with(char::is_alphanumeric) {
+            spans.push(found.range());
+        } else {
+            let words = found.as_str().split_word_bound_indices();
+            spans.extend(words.map(|(at, word)| found.start() + at..found.start() + at + word.len()));
+        }
+    }
+    spans
+}
+
 pub fn tokens(text: &str) -> Vec<&str> {
-    TOKEN.find_iter(text).map(|found| found.as_str()).collect()
+    spans(text).into_iter().map(|span| &text[span]).collect()
+}
+
+/// As a reader counts them: a letter and its marks are one, however they are encoded.
+pub fn letters(word: &str) -> Vec<&str> {
+    word.graphemes(true).collect()
 }
 
 pub fn is_word(token: &str) -> bool {
-    token.chars().all(char::is_alphabetic)
+    token.graphemes(true).all(|letter| letter.starts_with(char::is_alphabetic))
+}
+
+pub fn is_stop_word(word: &str) -> bool {
+    stop_words::get("en").contains(&word)
 }
 
 pub fn capitalised(word: &str) -> String {
@@ -45,7 +79,7 @@ pub struct Draft<'a> {
 
 impl<'a> Draft<'a> {
     pub fn new(original: &'a str, layout: Layout) -> Draft<'a> {
-        let spans: Vec<_> = TOKEN.find_iter(original).map(|found| found.range()).collect();
+        let spans = spans(original);
         let token = |span: &Range<usize>| match layout {
             Layout::Rebuilt { lower_case: true } => original[span.clone()].to_lowercase().into(),
             _ => original[span.clone()].into(),
@@ -55,10 +89,18 @@ impl<'a> Draft<'a> {
 
     /// The text with each token for which `change` has another replaced by it.
     pub fn replacing(original: &'a str, mut change: impl FnMut(&str) -> Option<String>) -> Draft<'a> {
+        Draft::replacing_at(original, |_, token| change(token))
+    }
+
+    /// The same, where `change` also gets the token's index.
+    pub fn replacing_at(original: &'a str, mut change: impl FnMut(usize, &str) -> Option<String>) -> Draft<'a> {
         let mut draft = Draft::new(original, Layout::Original);
         for index in 0..draft.spans.len() {
             let token = &original[draft.span(index)];
-            change(token).filter(|other| other != token).into_iter().for_each(|other| draft.replace(&[index], &other));
+            change(index, token)
+                .filter(|other| other != token)
+                .into_iter()
+                .for_each(|other| draft.replace(&[index], &other));
         }
         draft
     }

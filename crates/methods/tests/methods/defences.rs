@@ -35,8 +35,8 @@ fn the_corrector_mends_typos_splits_and_accents_and_leaves_known_words() {
     assert_eq!(pass.correct(TRAINING), TRAINING);
     let seen = vocabulary("and and care care 2nd café");
     assert_eq!(Corrector::new(seen, Backoff::Pass).correct("2nd cafe"), "2nd cafe");
-    assert_eq!(pass.correct("Mvoie of 1999: zebra"), "Movie of 1999: zebra");
-    assert_eq!(neutral.correct("Mvoie of 1999: zebra"), "Movie of 1999: a");
+    assert_eq!(pass.correct("M0vie of 1999: zxqra"), "Movie of 1999: zxqra");
+    assert_eq!(neutral.correct("M0vie of 1999: zxqra"), "Movie of 1999: a");
 }
 
 #[test]
@@ -56,7 +56,11 @@ fn look_alikes_turn_latin_and_other_scripts_stay() {
 
 #[test]
 fn a_rare_word_gives_way_to_a_common_synonym() {
-    assert_eq!(simplified("Flick , a good film zebra", &vocabulary(TRAINING), 2), "Movie , a good movie zebra");
+    let (vocabulary, synonyms) = (vocabulary(&format!("{TRAINING} better better ever ever")), Synonyms::load());
+    assert_eq!(simplified("the flick is a good film", &vocabulary, &synonyms, 2), "the movie is a good movie");
+    for text in ["it was broken", "Flick was never there"] {
+        assert_eq!(simplified(text, &vocabulary, &synonyms, 2), text);
+    }
 }
 
 #[test]

@@ -64,6 +64,31 @@ fn the_example_defence_changes_what_the_model_reads_and_that_is_recorded() {
 }
 
 #[test]
+fn the_recommended_defence_mends_what_is_broken_and_leaves_correct_text_as_it_is() {
+    let worker = MockWorker::new(|text| text.len() as f32 / 100.0);
+    let training = "the film was better than most . its look is good , now it is hot and many book the superb story";
+    let counts = worker.put::<()>(&crate::text::vocabulary::count_words([training; 8].into_iter(), Vec::new()));
+    let mut settings = read(AnyDefence::METHODS, "recommended", "");
+    settings["parts"].as_array_mut().unwrap().iter_mut().for_each(|part| part["counts"] = json!(counts));
+    let verdicts =
+        |defences, texts: &[&str]| worker.read_rows(&worker.evaluate(&worker.stack(defences), &worker.rows(texts)));
+    let correct = [
+        "The film was not great.",
+        "It wasn't good, and it isn’t now.",
+        "I was never happy with it.",
+        "Mary was the host, with Priya.",
+        "I won't book it.",
+        "The service was broken.",
+        "nobody would look at www.flim.com",
+    ];
+    assert_eq!(verdicts(json!([settings]), &correct), verdicts(json!([]), &correct));
+    assert_eq!(
+        verdicts(json!([settings]), &["the sùperb sto ry was btter"])[0].defended_text.as_deref(),
+        Some("the superb story was better")
+    );
+}
+
+#[test]
 fn a_job_survives_the_plan_and_its_models_are_found_in_it() {
     let worker = MockWorker::new(by_words);
     let job = worker.attack(&robust(&worker, 8), &json!({ "method": "pwws" }), &worker.rows(&["a"]), &Vec::new());

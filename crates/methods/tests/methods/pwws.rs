@@ -21,9 +21,9 @@ fn the_papers_candidates_hold_cut_phrases_and_first_letters() {
 #[test]
 fn the_one_word_that_matters_is_changed_first_and_alone() {
     let (rows, _) =
-        run(Kind::Pwws, &["The  Movie was a movie ?"], |text| if text.contains("Movie") { 0.9 } else { 0.1 }, None);
+        run(Kind::Pwws, &["The  movie was a movie ?"], |text| if text.contains("  movie") { 0.9 } else { 0.1 }, None);
     // The clean text, two placeholders, four candidates for each, and one step.
-    assert_eq!((rows[0].text(), outcome(&rows[0]).queries), ("The  Film was a movie ?", 1 + 2 + 8 + 1));
+    assert_eq!((rows[0].text(), outcome(&rows[0]).queries), ("The  film was a movie ?", 1 + 2 + 8 + 1));
 }
 
 #[test]
@@ -59,8 +59,8 @@ proptest! {
     #[test]
     fn every_edit_is_a_candidate_and_the_last_is_needed(text in "((movie|Great|ran|the|quickly|é|,) ){0,9}") {
         let found = outcome(&run(Kind::Pwws, &[&text], erratic, None).0[0]).clone();
-        let (tokens, mut letters) = (tokens(&text), text.chars().map(String::from).collect::<Vec<_>>());
-        let candidates = Synonyms::load().of_each(&tokens, Profile::Standard);
+        let mut letters = text.chars().map(String::from).collect::<Vec<_>>();
+        let candidates = Synonyms::load().of_text(&text);
         for edit in &found.edits {
             prop_assert!(erratic(&letters.concat()) >= 0.5);
             let position = text.chars().take(edit.at).filter(|&c| c == ' ').count();

@@ -65,6 +65,23 @@ fn the_first_rewrite_that_fools_wins() {
 
 #[test]
 fn a_reply_is_cut_to_its_sentence() {
-    assert_eq!(prompts::sentence_in("\n  “A \"fine\" film.” \nI hope this helps"), "A \"fine\" film.");
-    assert_eq!(["", "\"", "'tis so"].map(prompts::sentence_in), ["", "\"", "'tis so"]);
+    for (reply, expected) in [
+        ("\n  “A \"fine\" film.” \nI hope this helps", "A \"fine\" film."),
+        ("Sure! Here is the rewritten sentence:\n\nA fine film.", "A fine film."),
+        ("Sure!\nHere's a shorter version: \"A fine film.\"", "A fine film."),
+        ("In the passive voice:\nA fine film.", "A fine film."),
+        ("<think>\nIt is short.\n</think>\n\nA fine film.", "A fine film."),
+        ("<think>\nIt is short, so", ""),
+        ("Sure, the film is fine.", "Sure, the film is fine."),
+        ("One verdict: fine.", "One verdict: fine."),
+        ("", ""),
+        ("\"", "\""),
+        ("'tis so", "'tis so"),
+    ] {
+        assert_eq!(prompts::sentence_in(reply, "The film is fine."), expected, "{reply}");
+    }
+    assert_eq!(
+        prompts::sentence_in("Here is my verdict: bad.", "Here's what I think: awful."),
+        "Here is my verdict: bad."
+    );
 }

@@ -77,7 +77,21 @@ impl Job for WriteCandidates {
                 let requests =
                     rows.iter().flat_map(|row| prompts::requests(&served.model, row.text.trim(), seed, row.row));
                 let replies = Server::at(served, cx.worker)?.complete(requests.collect())?;
-                let sentences = replies.iter().map(|reply| prompts::sentence_in(reply).to_string()).collect_vec();
+                let texts = rows.iter().flat_map(|row| [row.text.trim(); MAX_CANDIDATES]);
+                let sentences = replies
+                    .iter()
+                    .zip(texts)
+                    .map(|(reply, text)| prompts::sentence_in(reply, text).to_string())
+                    .collect_vec();
+                let (lost, all) = (sentences.iter().filter(|it| it.is_empty()).count(), sentences.len());
+                let complaint = format!(
+                    "{lost} of {all} replies from {} were empty, cut short or all thought; serve a model that answers directly",
+                    served.address
+                );
+                ensure!(lost < all, complaint);
+                if lost > 0 {
+                    cx.warn(complaint);
+                }
                 sentences.chunks(MAX_CANDIDATES).map(Vec::from).collect()
             }
         };

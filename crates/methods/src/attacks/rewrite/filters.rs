@@ -1,16 +1,11 @@
 //! Guards against rewrites that change the meaning, and so the true label. They are heuristics.
 
 use crate::text::wordnet::WordNet;
-use crate::text::words::{is_word, tokens};
+use crate::text::words::{NEGATION, is_word, tokens};
 use itertools::{Itertools, iproduct};
 use prefixlab_core::records::Rejection;
-use regex::Regex;
-use std::{collections::HashSet, sync::LazyLock};
+use std::collections::HashSet;
 
-static NEGATION: LazyLock<Regex> = LazyLock::new(|| {
-    let words = "not|cannot|no|never|none|nobody|nothing|nowhere|neither|nor|without|hardly|barely|scarcely";
-    Regex::new(&format!(r"(?i)\b(?:{words})\b|n ?['’] ?t\b")).expect("the pattern is valid")
-});
 const NEGATING_PREFIXES: [&str; 7] = ["un", "in", "im", "il", "ir", "dis", "non"];
 
 /// Marks the candidates that say nothing new, and with `check_length` those under half or over twice as long.

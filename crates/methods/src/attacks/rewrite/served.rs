@@ -4,17 +4,18 @@ use crate::job::Worker;
 use anyhow::{Context, Result, bail, ensure};
 use futures_util::{StreamExt, stream};
 use itertools::Itertools;
-use reqwest::{Client, StatusCode, redirect::Policy};
+use reqwest::{Client, StatusCode, Url, header::RETRY_AFTER, redirect::Policy};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
-use std::time::Duration;
+use std::{net::IpAddr, time::Duration};
 
 /// Variables of our own, one for each server, so that a key is never sent to an address that it is not meant for.
 const CHAT_KEY: &str = "PREFIXLAB_API_KEY";
 const EMBEDDINGS_KEY: &str = "PREFIXLAB_EMBEDDINGS_API_KEY";
+const UNFINISHED: [&str; 2] = ["length", "content_filter"];
 const REQUESTS_AT_ONCE: usize = 8;
 const REPLY_LIMIT: Duration = Duration::from_secs(600);
-/// Seconds to wait before each new try, when the server says that it is busy or unwell.
+/// Seconds to wait before each new try, when the server says that it is busy or unwell and not for how long.
 const PAUSES: [u64; 4] = [1, 4, 15, 45];
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -32,12 +33,20 @@ pub struct Server<'a> {
 impl<'a> Server<'a> {
     pub fn at(served: &'a Served, worker: &'a dyn Worker) -> Result<Server<'a>> {
         worker.allow_outside()?;
-        Ok(Server { served, worker, client: Client::builder().redirect(Policy::none()).timeout(REPLY_LIMIT).build()? })
+        let (builder, url) =
+            (Client::builder().redirect(Policy::none()).timeout(REPLY_LIMIT), Url::parse(&served.address)?);
+        let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+        let is_here = host.parse().map_or(host == "localhost", |it: IpAddr| it.is_loopback() || it.is_unspecified());
+        // A proxy cannot reach this machine's own ports, and would see the key.
+        Ok(Server { served, worker, client: if is_here { builder.no_proxy() } else { builder }.build()? })
     }
 
-    /// The text of the reply to each request.
+    /// The text of the reply to each request. It is empty where there is none, or where the server cut it short.
     pub fn complete(&self, requests: Vec<Value>) -> Result<Vec<String>> {
         let text = |reply: Value| match reply.pointer("/choices/0/message") {
+            Some(_) if reply["choices"][0]["finish_reason"].as_str().is_some_and(|why| UNFINISHED.contains(&why)) => {
+                Ok(String::new())
+            }
             Some(message) => Ok(message["content"].as_str().unwrap_or_default().into()),
             None => bail!("{} gave no chat completion, but {:.300}", self.served.address, reply.to_string()),
         };
@@ -98,8 +107,11 @@ impl<'a> Server<'a> {
             if status.is_success() {
                 return reply.json().await.with_context(|| format!("{url} does not answer as OpenAI's interface does"));
             }
+            let asked: Option<u64> = reply.headers().get(RETRY_AFTER).and_then(|it| it.to_str().ok()?.parse().ok());
             match pauses.next().filter(|_| status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS) {
-                Some(seconds) => tokio::time::sleep(Duration::from_secs(seconds)).await,
+                Some(seconds) => {
+                    tokio::time::sleep(Duration::from_secs(asked.unwrap_or(seconds)).min(REPLY_LIMIT)).await
+                }
                 None => bail!(
                     "{url} answered {status}: {:.300}; check `address` (it usually ends in /v1), `model` and {variable}",
                     key.iter().fold(reply.text().await.unwrap_or_default(), |text, key| text.replace(key, "…"))

@@ -91,6 +91,12 @@ impl WordNet {
         synsets.flat_map(|synset| synset.split(' ')).filter(|lemma| *lemma != word).collect()
     }
 
+    /// Whether a lower-cased word is one of its own, in any form.
+    pub fn has(&self, word: &str) -> bool {
+        let is_lemma = |part, form: &String| self.0[part as usize].synsets.contains_key(form.as_str());
+        PartOfSpeech::ALL.into_iter().any(|part| self.forms(word, part).iter().any(|form| is_lemma(part, form)))
+    }
+
     /// Whether base forms of two lower-cased words are antonyms, in any part of speech.
     pub fn are_antonyms(&self, a: &str, b: &str) -> bool {
         PartOfSpeech::ALL.into_iter().any(|part| {
