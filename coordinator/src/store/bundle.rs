@@ -11,7 +11,7 @@ const OF_WORK: [&str; 4] = ["attempts", "class_counts", "class_triggers", "train
 /// Logs and failures may quote a row.
 const WITHOUT_TEXT: &str = "
     INSERT INTO verdicts SELECT work, row, label, predicted, confidence, '', NULL, trigger_text, status, queries, '[]', cut,
-        remark, words_changed, edit_distance, characters_changed, batch FROM source.verdicts WHERE work IN kept;
+        remark, words_changed, edit_distance, characters_changed, batch, NULL FROM source.verdicts WHERE work IN kept;
     UPDATE work SET failure = 'failed' WHERE failure IS NOT NULL;
     UPDATE attempts SET cause = NULL;";
 const WITH_TEXT: &str = "

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, bail, ensure};
 use prefixlab_core::digest::Digest;
 use sqlx::migrate::Migrator;
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteLockingMode, SqliteSynchronous};
-use sqlx::{ConnectOptions, Connection, SqliteConnection};
+use sqlx::{AssertSqlSafe, ConnectOptions, Connection, SqliteConnection};
 use std::{path::PathBuf, time::Duration};
 
 pub use past::read_plan;
@@ -23,6 +23,7 @@ pub use write::Write;
 pub const IS_USERS_SWEEP: &str = "sweep NOT GLOB 'explain:*@*'";
 
 static MIGRATIONS: Migrator = sqlx::migrate!("../migrations");
+const VIEWS: &str = include_str!("../../../migrations/current/views.sql");
 const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug)]
@@ -130,10 +131,17 @@ impl Store {
         Ok(version == known)
     }
 
-    /// All the missing migrations, or none.
+    /// Applies all the missing migrations and then installs today's views, or does nothing.
     async fn migrate(&mut self) -> Result<()> {
+        let is_behind = !self.is_up_to_date().await?;
         let mut transaction = self.connection.begin_with("BEGIN IMMEDIATE").await?;
         MIGRATIONS.run_direct(None, &mut *transaction, false).await?;
+        if is_behind {
+            // They are dropped by name, so that views which the user has added stay.
+            let names = VIEWS.lines().filter_map(|line| line.strip_prefix("CREATE VIEW ")?.split(' ').next());
+            let drops: String = names.map(|name| format!("DROP VIEW IF EXISTS {name};")).collect();
+            sqlx::Executor::execute(&mut *transaction, AssertSqlSafe(drops + VIEWS)).await?;
+        }
         Ok(transaction.commit().await?)
     }
 }

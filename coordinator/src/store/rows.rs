@@ -76,7 +76,7 @@ statements! {
         SELECT (SELECT work FROM attempts WHERE id = value ->> 0), value ->> 1, value ->> 2, value ->> 3, value ->> 4,
             value ->> 5, value ->> 6, value ->> 7, value ->> 8, value ->> 9, value -> 10, value ->> 11,
             value ->> 12, value ->> '$[13].words_changed', value ->> '$[13].edit_distance', value ->> '$[13].characters_changed',
-            value ->> 14
+            value ->> 14, value ->> 15
         FROM json_each(?1)",
     AddClass => "INSERT OR REPLACE INTO class_counts
         SELECT (SELECT work FROM attempts WHERE id = value ->> 0), value ->> 1, value ->> 2, value ->> 3, value ->> 4,
@@ -98,7 +98,11 @@ statements! {
             (macro_f1, majority) = (
                 SELECT avg(2.0 * correct / (rows + predicted)), 1.0 * max(rows) / sum(rows) FROM (
                     SELECT sum(k.rows) AS rows, sum(k.correct) AS correct, sum(k.predicted) AS predicted FROM _class_counts k
-                    WHERE k.revision = cells.revision AND k.job = cells.job GROUP BY k.label))
+                    WHERE k.revision = cells.revision AND k.job = cells.job GROUP BY k.label)),
+            (attacked, remarks) = (
+                SELECT sum(attacked), json_group_object(remark, rows) FILTER (WHERE remark IS NOT NULL) FROM (
+                    SELECT v.remark, count(*) AS rows, sum(v.status <> 'skipped') AS attacked FROM _verdicts v
+                    WHERE v.revision = cells.revision AND v.job = cells.job GROUP BY v.remark))
         FROM json_each(?1) e WHERE cells.id = e.value ->> 0",
 }
 
@@ -265,12 +269,13 @@ impl Batch {
                 it.remark,
                 it.distance,
                 it.batch,
+                it.defended_text,
             ]);
             self.push(Statement::AddVerdict, row);
         }
         let rows = || report.predictions.iter();
         let (gold, predicted) = (rows().counts_by(|it| &it.label), rows().counts_by(|it| &it.predicted));
-        let correct = rows().filter(|it| it.label == it.predicted).counts_by(|it| &it.label);
+        let correct = rows().filter(|it| it.counts_as_correct()).counts_by(|it| &it.label);
         let cut = rows().filter(|it| it.cut).counts_by(|it| &it.label);
         for label in gold.keys().chain(predicted.keys()).unique() {
             let [gold, correct, predicted, cut] =

@@ -141,6 +141,6 @@ async fn todays_format_has_its_lab() {
     let mut database = sqlx::ConnectOptions::connect(&options).await.unwrap();
     let applied: u32 =
         sqlx::query_scalar("SELECT count(*) FROM _sqlx_migrations").fetch_one(&mut database).await.unwrap();
-    let migrations = fs::read_dir(labs().join("../../migrations")).unwrap().count();
+    let migrations = sqlx::migrate::Migrator::new(labs().join("../../migrations")).await.unwrap().iter().count();
     assert_eq!(applied as usize, migrations, "a new migration makes a new format; CONTRIBUTING.md says what to do");
 }
