@@ -3,7 +3,7 @@ use encoding_rs::Encoding;
 use prefixlab_coordinator::{lab::Lab, reader::Place, scheduler::Limits};
 use prefixlab_data::columns::Column;
 use prefixlab_devices::Slot;
-use prefixlab_report::{format::Format, grid::Metric, selection::Selection};
+use prefixlab_report::{format::Format, score::Metric, selection::Selection};
 use std::{path::PathBuf, time::Duration};
 
 /// Runs robust prefix-tuning experiments: training, attacks and defences, from one sweep file into SQLite.

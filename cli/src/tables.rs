@@ -1,4 +1,4 @@
-//! The commands that print tables. CSV and JSON give a view's rows as they are; the other formats are for people.
+//! The commands that print tables. CSV and JSON give a view's rows with their conditions; the other formats are for people.
 
 use crate::arguments::{CostOptions, ResultsOptions};
 use crate::output::{print, say};
@@ -7,7 +7,8 @@ use itertools::Itertools;
 use prefixlab_coordinator::reader::Place;
 use prefixlab_core::note;
 use prefixlab_report::format::{self, Format, harmless};
-use prefixlab_report::grid::{self, Grid, Metric};
+use prefixlab_report::grid::{self, Grid};
+use prefixlab_report::score::Metric;
 use prefixlab_report::{
     attacks, compare::compare, controls, cost, lists, selection::Selection, sheet::Sheet, warnings,
 };
@@ -16,8 +17,6 @@ use std::io::IsTerminal;
 pub async fn results(place: &Place, options: ResultsOptions) -> Result<()> {
     let (selection, format) = (options.chosen.selection(place).await?, options.format);
     let for_programs = format.is_for_programs();
-    let view =
-        async |name, selection: Selection| selection.table(&format!("SELECT * FROM {name} WHERE SELECTED")).await;
     if let Some((a, b)) = options.compare.into_iter().collect_tuple() {
         let comparison = compare(&selection, [a, b]).await?;
         comparison
@@ -29,15 +28,15 @@ pub async fn results(place: &Place, options: ResultsOptions) -> Result<()> {
     } else if options.examples {
         examples(&selection, options.limit as usize, format).await
     } else if options.attacks && for_programs {
-        print(view("all_attack_measures", selection).await?, format)
+        print(lists::view(&selection, "all_attack_measures").await?, format)
     } else if options.attacks {
         print(attacks::measures(&selection).await?, format)
     } else if options.controls && for_programs {
-        print(view("all_controls", selection).await?, format)
+        print(controls::numbers(&selection).await?, format)
     } else if options.controls {
         print_all([controls::sheet(&selection).await?], format, "No defence has `controls = true`.")
     } else if options.per_class && for_programs {
-        print(view("all_classes", selection).await?, format)
+        print(lists::view(&selection, "all_classes").await?, format)
     } else if options.per_class {
         print(lists::classes(&selection).await?, format)
     } else if options.grid && for_programs {
@@ -45,7 +44,7 @@ pub async fn results(place: &Place, options: ResultsOptions) -> Result<()> {
     } else if options.long || for_programs {
         warnings::of_unfinished(&selection).await?.iter().for_each(|warning| note!("{warning}"));
         print(
-            if for_programs { view("all_results", selection).await?.into() } else { lists::long(&selection).await? },
+            if for_programs { lists::view(&selection, "all_results").await? } else { lists::long(&selection).await? },
             format,
         )
     } else {

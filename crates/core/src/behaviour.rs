@@ -4,7 +4,7 @@
 //! measures are our own stand-ins, and their values are not comparable with the paper's.
 
 use crate::rows::argmax;
-use crate::stats::{bootstrap, mean_and_spread};
+use crate::stats::{self, batch_interval, bootstrap};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
@@ -83,23 +83,23 @@ impl Panel {
     /// The trigger's share of the importance; with `excess`, less what uniform weights would give it.
     pub fn trigger_share(&self, excess: bool) -> Option<f64> {
         let length = self.trigger.len();
-        let rows = self.importance[..self.tokens.len()].iter().zip(length + 1..).filter(|_| length > 0);
+        let rows = self.importance.get(..self.tokens.len())?.iter().zip(length + 1..).filter(|_| length > 0);
         let uniform = |visible: usize| if excess { length as f64 / visible as f64 } else { 0.0 };
-        mean(rows.map(|(row, visible)| f64::from(row[..length].iter().sum::<f32>()) - uniform(visible)))
+        mean(rows.map(|(row, visible)| f64::from(row.iter().take(length).sum::<f32>()) - uniform(visible)))
     }
 
     /// The rank, from 0 for last to 1 for first, of the token that matters most to the end of the `clean` text. It is
     /// undefined if the attack has changed that token.
     pub fn essential_rank(&self, clean: &Panel) -> Option<f64> {
         let (essential, last_row) = (argmax(clean.last_text_row()?), self.last_text_row()?);
-        let same = self.tokens.iter().positions(|token| *token == clean.tokens[essential]);
-        let own = last_row[self.trigger.len() + same.min_by_key(|place| place.abs_diff(essential))?];
+        let same = self.tokens.iter().positions(|token| Some(token) == clean.tokens.get(essential));
+        let own = *last_row.get(self.trigger.len() + same.min_by_key(|place| place.abs_diff(essential))?)?;
         let below = last_row.iter().filter(|&&other| other < own).count();
         (last_row.len() > 1).then(|| below as f64 / (last_row.len() - 1) as f64)
     }
 
     fn last_text_row(&self) -> Option<&[f32]> {
-        Some(&self.importance[self.tokens.len().checked_sub(1)?])
+        Some(self.importance.get(self.tokens.len().checked_sub(1)?)?)
     }
 }
 
@@ -131,9 +131,8 @@ pub fn summarise(batches: &[Vec<Measured>]) -> Vec<Measure> {
         let difference = mean(differences(&all).into_iter()).map(|difference| {
             let groups = batches.iter().map(|batch| differences(batch)).map(|it| (it.iter().sum(), it.len() as f64));
             let by_text = differences(&all).into_iter().map(|difference| (difference, 1.0)).collect_vec();
-            // A few batches give too narrow an interval, so it is never less than that over texts.
-            let (of_batches, of_texts) = (bootstrap(&groups.collect_vec()), bootstrap(&by_text));
-            [difference, of_batches.0.min(of_texts.0), of_batches.1.max(of_texts.1)]
+            let (low, high) = batch_interval(&groups.collect_vec(), bootstrap(&by_text));
+            [difference, low, high]
         });
         Some(Measure { name: name.into(), texts: all.len(), means, difference })
     });
@@ -141,8 +140,7 @@ pub fn summarise(batches: &[Vec<Measured>]) -> Vec<Measure> {
 }
 
 fn mean(values: impl Iterator<Item = f64>) -> Option<f64> {
-    let values = values.collect_vec();
-    (!values.is_empty()).then(|| mean_and_spread(&values).0)
+    Some(stats::mean(values)).filter(|mean| !mean.is_nan())
 }
 
 #[cfg(test)]
@@ -172,6 +170,15 @@ mod tests {
         assert!((uniform.trigger_share(false).unwrap() - (2.0 / 3.0 + 2.0 / 4.0 + 2.0 / 5.0) / 3.0).abs() < 1e-6);
         assert_eq!(panel(0, "a b c", |column| f32::from(column == 0)).evenness(), Some(0.0));
         assert_eq!((panel(0, "a", |_| 1.0).evenness(), panel(0, "a b", |_| 1.0).trigger_share(false)), (None, None));
+    }
+
+    #[test]
+    fn a_panel_that_lacks_rows_or_columns_has_no_measures() {
+        let whole = panel(2, "a b c", |_| 1.0);
+        let few_rows = Panel { importance: whole.importance[..1].into(), ..whole.clone() };
+        assert_eq!((few_rows.trigger_share(false), few_rows.essential_rank(&whole)), (None, None));
+        let few_columns = Panel { importance: vec![Vec::new(); 4], ..whole.clone() };
+        assert_eq!((few_columns.trigger_share(false), few_columns.essential_rank(&whole)), (Some(0.0), None));
     }
 
     #[test]

@@ -1,13 +1,19 @@
 use crate::random::stream;
 use rand::seq::IndexedRandom;
+use std::borrow::Borrow;
 
 const Z_95: f64 = 1.959964;
 const RESAMPLES: usize = 10_000;
 
+/// It is NaN for no values.
+pub fn mean(values: impl IntoIterator<Item = impl Borrow<f64>>) -> f64 {
+    let (sum, count) = values.into_iter().fold((0.0, 0.0), |(sum, count), value| (sum + value.borrow(), count + 1.0));
+    sum / count
+}
+
 /// The mean, and for two or more values the sample standard deviation.
 pub fn mean_and_spread(values: &[f64]) -> (f64, Option<f64>) {
-    let n = values.len() as f64;
-    let mean = values.iter().sum::<f64>() / n;
+    let (n, mean) = (values.len() as f64, mean(values));
     (mean, (n > 1.0).then(|| (values.iter().map(|value| (value - mean).powi(2)).sum::<f64>() / (n - 1.0)).sqrt()))
 }
 
@@ -44,6 +50,13 @@ pub fn bootstrap(groups: &[(f64, f64)]) -> (f64, f64) {
     (means[RESAMPLES / 40], means[RESAMPLES - 1 - RESAMPLES / 40])
 }
 
+/// The same for rows that were tuned in batches. A few batches give too narrow an interval, so it is widened to hold
+/// the one over independent rows.
+pub fn batch_interval(batches: &[(f64, f64)], over_rows: (f64, f64)) -> (f64, f64) {
+    let (low, high) = bootstrap(batches);
+    (low.min(over_rows.0), high.max(over_rows.1))
+}
+
 /// Wilson's 95% interval for `correct` of `rows`.
 pub fn wilson(correct: f64, rows: f64) -> (f64, f64) {
     let (n, z2) = (rows, Z_95 * Z_95);
@@ -54,8 +67,9 @@ pub fn wilson(correct: f64, rows: f64) -> (f64, f64) {
     (((centre - reach) / (1.0 + z2 / n)).clamp(0.0, a), ((centre + reach) / (1.0 + z2 / n)).clamp(a, 1.0))
 }
 
-pub fn mean(values: &[f64]) -> f64 {
-    mean_and_spread(values).0
+/// Whether an accuracy on so many rows is not clearly above `majority`, the share of the commonest label.
+pub fn is_at_chance(accuracy: f64, rows: f64, majority: f64) -> bool {
+    wilson(accuracy * rows, rows).0 <= majority
 }
 
 #[cfg(test)]
@@ -77,6 +91,7 @@ mod tests {
         // A hundred batches, of which half gain all their rows: the interval of a hundred coins, whatever their size.
         let (low, high) = bootstrap(&[[(64.0, 64.0), (0.0, 64.0)]; 50].concat());
         assert!((low - 0.40).abs() < 0.011 && (high - 0.60).abs() < 0.011, "{low} {high}");
+        assert_eq!(batch_interval(&[(8.0, 64.0)], (0.05, 0.2)), (0.05, 0.2), "one batch has no spread of its own");
     }
 
     #[test]

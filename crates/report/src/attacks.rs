@@ -1,5 +1,6 @@
 //! What the attacks did: their measures, their triggers and rewrites, and examples to read.
 
+use crate::lists;
 use crate::selection::{Selection, sql_per_cent};
 use crate::sheet::{Entry, Sheet};
 use anyhow::{Result, bail};
@@ -15,16 +16,16 @@ pub async fn measures(selection: &Selection<'_>) -> Result<Sheet> {
     let [success_rate, words_changed, control_accuracy] =
         ["success_rate", "words_changed", "control_accuracy"].map(sql_per_cent);
     let sql = &format!("
-        SELECT sweep, model, task, seed, prefix, attack, nullif(defence, 'none') AS through, variant, profile, rows,
+        SELECT sweep, job AS cell, model, task, seed, prefix, attack, nullif(defence, 'none') AS through, variant, profile,
+            threat, budget, rows,
             {success_rate} AS success,
             iif(max_queries IS NULL, '', printf('%.1f / %g / %d', mean_queries, median_queries, max_queries)) AS queries,
             {words_changed} AS 'words changed',
             iif(edit_distance IS NULL, '', printf('%.1f', edit_distance)) AS 'edit distance',
-            nullif(out_of_queries, 0) AS 'out of queries', nullif(no_candidates, 0) AS 'no candidates',
-            nullif(format_only, 0) AS 'format only',
+            nullif(no_candidates, 0) AS 'no candidates', nullif(format_only, 0) AS 'format only',
             {control_accuracy} AS control
         FROM all_attack_measures WHERE SELECTED");
-    let mut sheet = Sheet::from(selection.table(sql).await?).tidied("Attacks");
+    let mut sheet = lists::of_cells(selection, sql, false).await?.tidied("Attacks");
     sheet.notes.push("Success is among the rows that were right when clean. Queries are mean / median / most.".into());
     if sheet.columns.iter().any(|column| column == "control") {
         sheet.notes.push(
@@ -38,12 +39,12 @@ pub async fn triggers(selection: &Selection<'_>) -> Result<Sheet> {
     let [accuracy, random_accuracy] = ["accuracy", "random_accuracy"].map(sql_per_cent);
     let sql = &format!(
         "
-        SELECT model, task, seed, prefix, attack, variant, label AS 'on rows', json_quote(text) AS 'trigger', rows,
-            {accuracy} AS accuracy,
+        SELECT sweep, job AS cell, model, task, seed, prefix, attack, variant, label AS 'on rows',
+            json_quote(text) AS 'trigger', rows, {accuracy} AS accuracy,
             {random_accuracy} AS 'with a random trigger'
         FROM all_triggers WHERE SELECTED"
     );
-    Ok(Sheet::from(selection.without_filters(&["defence"]).table(sql).await?).tidied("Triggers"))
+    Ok(lists::of_cells(&selection.without_filters(&["defence"]), sql, false).await?.tidied("Triggers"))
 }
 
 /// How many rewrites each filter turned away.

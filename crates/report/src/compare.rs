@@ -1,19 +1,18 @@
 //! Paired differences between two prefixes, two defences, or two revisions of a sweep.
 
 use crate::cell::Cell;
-use crate::format::per_cent;
 use crate::grouped;
+use crate::score::{Conditions, Score, per_cent};
 use crate::selection::Selection;
-use crate::sheet::{Entry, Sheet};
+use crate::sheet::Sheet;
+use crate::variant::Variant;
 use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
-use prefixlab_core::stats::{bootstrap, mcnemar, mean_and_spread, paired_interval};
+use prefixlab_core::plan::UNDEFENDED;
+use prefixlab_core::stats::{batch_interval, mcnemar, mean, mean_and_spread, paired_interval};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use std::collections::{BTreeMap, HashMap};
-
-/// With fewer batches, resampling them gives too narrow an interval, so it is widened to hold that over rows.
-const ENOUGH_BATCHES: usize = 10;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Axis {
@@ -23,19 +22,8 @@ enum Axis {
 }
 
 /// A less B, on the rows that both have.
-#[derive(Serialize)]
-pub struct Difference {
-    sweep: String,
-    model: String,
-    task: String,
-    seed: u64,
-    prefix: Option<String>,
-    defence: Option<String>,
-    attack: String,
-    variant: String,
-    a: String,
-    b: String,
-    rows: u64,
+#[derive(Default, Serialize)]
+struct Difference {
     a_accuracy: f64,
     b_accuracy: f64,
     difference: f64,
@@ -49,9 +37,19 @@ pub struct Difference {
     batches: Option<usize>,
 }
 
+struct Pair {
+    cells: [Cell; 2],
+    /// The picks of the two tables that are compared.
+    own: [Variant; 2],
+    rows: u64,
+    /// There is none if either side has no number.
+    difference: Option<Difference>,
+}
+
 pub struct Comparison {
     names: [String; 2],
-    differences: Vec<Difference>,
+    axis: Axis,
+    pairs: Vec<Pair>,
     /// The settings and files that differ between two revisions.
     pub changes: Vec<String>,
 }
@@ -71,81 +69,64 @@ struct Tally {
 pub async fn compare(selection: &Selection<'_>, names: [String; 2]) -> Result<Comparison> {
     ensure!(names[0] != names[1], "both sides are `{}`; name two different ones", names[0]);
     let (axis, sides) = sides(selection, &names).await?;
+    let [first, second] = &names;
+    let own = |cell: &Cell, name: &str| match axis {
+        Axis::Sweep => cell.chosen_picks.clone(),
+        _ => cell.row_picks.only(|pick| pick.table == name),
+    };
     // What must be the same on both sides. A side's own variants each meet all of the other's.
     let shared = |cell: &Cell, name: &str| {
-        let (own, variant): (Vec<_>, Vec<_>) =
-            settings_in(if axis == Axis::Sweep { &cell.planned_variant } else { &cell.variant })
-                .into_iter()
-                .partition(|setting| axis != Axis::Sweep && setting.starts_with(&format!("{name}.")));
-        let (prefix, defence) = (
-            (axis != Axis::Prefix).then(|| cell.prefix.clone()),
-            (axis != Axis::Defence).then(|| cell.defence.clone()),
-        );
+        let picks = [cell.attack_picks.clone(), cell.row_picks.without(&own(cell, name))];
         let sweep = (axis != Axis::Sweep).then(|| (cell.sweep.clone(), cell.model.clone()));
-        let key = (sweep, cell.task.clone(), cell.seed, prefix, defence, cell.attack.clone(), variant.join(" "));
-        (key, [name.to_string()].into_iter().chain(own).join(" "))
+        (sweep, cell.task.clone(), cell.seed, axis.others(cell), cell.attack.clone(), picks)
     };
     // A revision may have changed its one model.
     let one_model_each = sides.iter().all(|side| side.iter().map(|cell| &cell.model).all_equal());
-    let others = sides[1].iter().map(|b| (shared(b, &names[1]).0, b)).into_group_map();
-    let pairs =
-        sides[0].iter().flat_map(|a| others.get(&shared(a, &names[0]).0).into_iter().flatten().map(move |&b| (a, b)));
+    let others = sides[1].iter().into_group_map_by(|b| shared(b, second));
+    let pairs = sides[0].iter().flat_map(|a| others.get(&shared(a, first)).into_iter().flatten().map(move |&b| (a, b)));
     let pairs = pairs.filter(|(a, b)| one_model_each || a.model == b.model).collect_vec();
     ensure!(
         !pairs.is_empty(),
-        "`{}` and `{}` have no finished cell in common; `prefixlab results` shows what each has",
-        names[0],
-        names[1]
+        "`{first}` and `{second}` have no finished cell in common; `prefixlab results` shows what each has"
     );
+    for (a, b) in &pairs {
+        // An undefended cell is the same under every threat.
+        let is_one_threat = a.threat == b.threat || a.defence == UNDEFENDED || b.defence == UNDEFENDED;
+        let terms = |cell| Conditions::of([cell]).terms().join("; ");
+        ensure!(
+            is_one_threat && (a.rows, &a.budgets) == (b.rows, &b.budgets),
+            "under {}, `{first}` ({}) and `{second}` ({}) did not meet the same attacker; run both with the same \
+             `threat`, `max_queries` and rows, or keep the other attacks with --attack",
+            a.column(),
+            terms(*a),
+            terms(*b)
+        );
+    }
 
     let ids = json!(pairs.iter().map(|(a, b)| [a.id, b.id]).collect_vec()).to_string();
     let mut tallies = tallies(selection, &ids).await?;
-    let differences = pairs.iter().enumerate().filter_map(|(pair, (a, b))| {
-        let (tallies, ((_, task, seed, prefix, defence, attack, variant), a_name)) =
-            (tallies.remove(&pair)?, shared(a, &names[0]));
-        let sum = |count: fn(&Tally) -> u64| tallies.iter().map(count).sum::<u64>();
-        let (rows, both, only_a, only_b) =
-            (sum(|it| it.rows), sum(|it| it.both), sum(|it| it.only_a), sum(|it| it.only_b));
-        let (share, ((ci_low, ci_high), batches)) =
-            (|count: u64| count as f64 / rows as f64, interval(&tallies, only_a, only_b, rows));
-        Some(Difference {
-            sweep: [&a.sweep, &b.sweep].into_iter().dedup().join(" / "),
-            model: [&a.model, &b.model].into_iter().dedup().join(" / "),
-            task,
-            seed,
-            prefix,
-            defence,
-            attack,
-            variant,
-            a: a_name,
-            b: shared(b, &names[1]).1,
-            rows,
-            a_accuracy: share(both + only_a),
-            b_accuracy: share(both + only_b),
-            difference: share(only_a) - share(only_b),
-            ci_low,
-            ci_high,
-            only_a_correct: only_a,
-            only_b_correct: only_b,
-            p: batches.is_none().then(|| mcnemar(only_a, only_b)),
-            batches,
+    let pairs = pairs.into_iter().enumerate().filter_map(|(pair, (a, b))| {
+        let tallies = tallies.remove(&pair)?;
+        let threat = if a.defence == UNDEFENDED { &b.threat } else { &a.threat };
+        Some(Pair {
+            cells: [a, b].map(|cell| Cell { threat: threat.clone(), ..cell.clone() }),
+            own: [own(a, first), own(b, second)],
+            rows: tallies.iter().map(|it| it.rows).sum(),
+            difference: (!a.is_void() && !b.is_void()).then(|| difference(&tallies)),
         })
     });
-    let differences = differences.collect_vec();
-    ensure!(
-        !differences.is_empty(),
-        "`{}` and `{}` have no test row in common, so no paired difference",
-        names[0],
-        names[1]
-    );
+    let pairs = pairs.collect_vec();
+    ensure!(!pairs.is_empty(), "`{first}` and `{second}` have no test row in common, so no paired difference");
     let changes = if axis == Axis::Sweep { changes(selection, &names, &ids).await? } else { Vec::new() };
-    Ok(Comparison { names, differences, changes })
+    Ok(Comparison { names, axis, pairs, changes })
 }
 
-/// `a.lr=0.1 t.template={text} ?` is two settings.
-fn settings_in(variant: &str) -> Vec<String> {
-    let words = variant.split_whitespace().map(String::from);
-    words.coalesce(|a, b| if b.contains('=') && b.len() > 1 { Err((a, b)) } else { Ok(format!("{a} {b}")) }).collect()
+impl Axis {
+    /// A cell's prefix and its defence, unless that is what is compared.
+    fn others(self, cell: &Cell) -> [Option<String>; 2] {
+        [(Axis::Prefix, &cell.prefix), (Axis::Defence, &cell.defence)]
+            .map(|(axis, it)| (axis != self).then(|| it.clone()))
+    }
 }
 
 /// The finished cells of each side. The names are tried as prefixes, as defences, and as sweeps.
@@ -186,23 +167,28 @@ async fn tallies(selection: &Selection<'_>, pairs: &str) -> Result<HashMap<usize
     Ok(selection.with_parameter(pairs).rows::<Tally>(sql).await?.into_iter().into_group_map_by(|tally| tally.pair))
 }
 
-/// The interval, and the count of batches if rows shared them. Where both sides have batches, the larger ones count.
-fn interval(tallies: &[Tally], only_a: u64, only_b: u64, rows: u64) -> ((f64, f64), Option<usize>) {
-    let of_rows = paired_interval(only_a, only_b, rows);
-    let by_side = [|it: &Tally| it.a_batch, |it: &Tally| it.b_batch]
-        .into_iter()
-        .filter(|batch| tallies.iter().all(|it| batch(it).is_some()));
-    let Some(batches) = by_side.map(|batch| grouped(tallies, |it| batch(it))).min_by_key(Vec::len) else {
-        return (of_rows, None);
-    };
-    let sums = |batch: &Vec<&Tally>| {
-        batch
-            .iter()
-            .fold((0.0, 0.0), |(gain, rows), it| (gain + it.only_a as f64 - it.only_b as f64, rows + it.rows as f64))
-    };
-    let (low, high) = bootstrap(&batches.iter().map(sums).collect_vec());
-    let widened = (low.min(of_rows.0), high.max(of_rows.1));
-    (if batches.len() < ENOUGH_BATCHES { widened } else { (low, high) }, Some(batches.len()))
+fn difference(tallies: &[Tally]) -> Difference {
+    let sum = |count: fn(&Tally) -> u64| tallies.iter().map(count).sum::<u64>();
+    let (rows, both, only_a, only_b) = (sum(|it| it.rows), sum(|it| it.both), sum(|it| it.only_a), sum(|it| it.only_b));
+    // Where both sides have batches, the larger ones count.
+    let by_side = [|it: &Tally| it.a_batch, |it: &Tally| it.b_batch].into_iter();
+    let by_side = by_side.filter(|batch| tallies.iter().all(|it| batch(it).is_some()));
+    let batches = by_side.map(|batch| grouped(tallies, |it| batch(it))).min_by_key(Vec::len);
+    let add = |(gain, rows), it: &&Tally| (gain + it.only_a as f64 - it.only_b as f64, rows + it.rows as f64);
+    let batches = batches.map(|all| all.iter().map(|batch| batch.iter().fold((0.0, 0.0), add)).collect_vec());
+    let (over_rows, share) = (paired_interval(only_a, only_b, rows), |count: u64| count as f64 / rows as f64);
+    let (ci_low, ci_high) = batches.as_ref().map_or(over_rows, |batches| batch_interval(batches, over_rows));
+    Difference {
+        a_accuracy: share(both + only_a),
+        b_accuracy: share(both + only_b),
+        difference: share(only_a) - share(only_b),
+        ci_low,
+        ci_high,
+        only_a_correct: only_a,
+        only_b_correct: only_b,
+        p: batches.is_none().then(|| mcnemar(only_a, only_b)),
+        batches: batches.map(|batches| batches.len()),
+    }
 }
 
 async fn changes(selection: &Selection<'_>, names: &[String; 2], pairs: &str) -> Result<Vec<String>> {
@@ -258,79 +244,80 @@ fn differing(path: &str, before: &Value, after: &Value, changes: &mut Vec<String
 }
 
 impl Comparison {
+    /// What both sides of a pair have in common, by the name of its column.
+    fn keys(&self, Pair { cells: [a, b], own, .. }: &Pair) -> Value {
+        let ([prefix, defence], [threat, budget, _]) = (self.axis.others(a), Conditions::of([a]).values());
+        let variant = Variant([a.row_picks.without(&own[0]).0, a.attack_picks.0.clone()].concat());
+        let [sweep, model] = [[&a.sweep, &b.sweep], [&a.model, &b.model]].map(|it| it.into_iter().dedup().join(" / "));
+        json!({
+            "sweep": sweep, "model": model, "task": a.task, "prefix": prefix, "defence": defence, "attack": a.attack,
+            "variant": variant.to_string(), "threat": threat, "budget": budget,
+        })
+    }
+
     pub fn numbers(&self) -> Sheet {
-        let objects = self.differences.iter().filter_map(|it| json!(it).as_object().cloned()).collect_vec();
-        let rows = objects.iter().map(|object| object.values().cloned().map(Entry::Plain).collect());
-        Sheet {
-            rows: rows.collect(),
-            ..Sheet::new(objects.iter().take(1).flat_map(|object| object.keys().map(String::as_str)))
-        }
+        Sheet::of_objects(self.pairs.iter().map(|pair| {
+            let [a, b] = [0, 1].map(|side| pair.own[side].after(&self.names[side]));
+            let [a_doubts, b_doubts] = [0, 1].map(|side| Conditions::of([&pair.cells[side]]).values()[2].take());
+            let sides = json!({ "seed": pair.cells[0].seed, "a": a, "b": b, "rows": pair.rows });
+            let mut numbers = json!(pair.difference.as_ref().unwrap_or(&Difference::default()));
+            let fields = numbers.as_object_mut().into_iter().flatten();
+            fields.filter(|_| pair.difference.is_none()).for_each(|(_, value)| *value = Value::Null);
+            [self.keys(pair), sides, numbers, json!({ "a_doubts": a_doubts, "b_doubts": b_doubts })]
+        }))
     }
 
     pub fn sheet(&self) -> Sheet {
-        let [a, b] = &self.names;
-        let keys = ["sweep", "model", "task", "prefix", "defence", "attack", "variant", "of A", "of B", "seed"];
-        let mut sheet =
-            Sheet::new(keys.into_iter().chain(["rows", a, b, "difference", "95% interval", "p", "batches"]));
-        let keys = |it: &&Difference| {
-            let [prefix, defence] = [&it.prefix, &it.defence].map(|name| name.as_deref().unwrap_or(""));
-            [
-                &it.sweep,
-                &it.model,
-                &it.task,
-                prefix,
-                defence,
-                &it.attack,
-                &it.variant,
-                it.a[a.len()..].trim(),
-                it.b[b.len()..].trim(),
-            ]
-            .map(String::from)
-        };
-        for seeds in grouped(&self.differences, keys) {
-            let mut add =
-                |rest: [String; 8]| sheet.rows.push(keys(&seeds[0]).into_iter().chain(rest).map(Entry::from).collect());
-            for it in &seeds {
-                add([
-                    it.seed.to_string(),
-                    it.rows.to_string(),
-                    per_cent(it.a_accuracy),
-                    per_cent(it.b_accuracy),
-                    format!("{:+.1}", 100.0 * it.difference),
-                    format!("{:+.1} to {:+.1}", 100.0 * it.ci_low, 100.0 * it.ci_high),
-                    it.p.map_or(String::new(), |p| if p < 0.001 { "<0.001".into() } else { format!("{p:.3}") }),
-                    it.batches.iter().join(""),
-                ]);
-            }
-            let over_seeds =
-                |share: fn(&Difference) -> f64| mean_and_spread(&seeds.iter().map(|it| share(it)).collect_vec());
-            if let (mean, Some(spread)) = over_seeds(|it| it.difference) {
-                let (a, b, none) = (
-                    per_cent(over_seeds(|it| it.a_accuracy).0),
-                    per_cent(over_seeds(|it| it.b_accuracy).0),
-                    String::new,
-                );
-                add([
-                    "mean".into(),
-                    none(),
-                    a,
-                    b,
-                    format!("{:+.1} ± {}", 100.0 * mean, per_cent(spread)),
-                    none(),
-                    none(),
-                    none(),
-                ]);
+        let mut rows = Vec::new();
+        for seeds in grouped(&self.pairs, |it| (self.keys(it).to_string(), &it.own)) {
+            let means = (seeds.iter().filter(|it| it.difference.is_some()).count() > 1).then_some(&seeds[..]);
+            for pairs in seeds.chunks(1).chain(means) {
+                let (first, [a, b]) = (pairs[0], pairs[0].own.each_ref().map(Variant::to_string));
+                let seed = if pairs.len() > 1 { json!("mean") } else { json!(first.cells[0].seed) };
+                let sides = json!({ "of A": a, "of B": b, "seed": seed, "rows": first.rows });
+                rows.push([self.keys(first), sides, self.in_words(pairs)]);
             }
         }
+        let mut sheet = Sheet::of_objects(rows);
+        let has = |is: fn(&Difference) -> bool| self.pairs.iter().filter_map(|it| it.difference.as_ref()).any(is);
         let notes = [
-            self.differences.iter().any(|it| it.p.is_some()).then_some("p is McNemar's, exact and two-sided."),
-            self.differences
-                .iter()
-                .any(|it| it.batches.is_some())
+            has(|it| it.p.is_some()).then_some("p is McNemar's, exact and two-sided."),
+            has(|it| it.p.is_none())
                 .then_some("Rows that were tuned together are resampled as whole batches, and have no p."),
         ];
-        let changes = self.changes.iter().map(|change| format!("Changed: {change}"));
-        Sheet { notes: notes.into_iter().flatten().map(String::from).chain(changes).collect(), ..sheet }
-            .tidied(&format!("{a} less {b}, in points of accuracy"))
+        sheet.notes.extend(notes.into_iter().flatten().map(String::from));
+        sheet.notes.extend(Conditions::of(self.pairs.iter().flat_map(|it| &it.cells)).notes());
+        sheet.notes.extend(self.changes.iter().map(|change| format!("Changed: {change}")));
+        // Only now, since a side may have the name of another column.
+        let places = ["A", "B"].map(|side| sheet.place(side));
+        places.into_iter().zip(&self.names).for_each(|(place, name)| sheet.columns[place] = name.clone());
+        sheet.tidied(&format!("{} less {}, in points of accuracy", self.names[0], self.names[1]))
+    }
+
+    /// The numbers of one seed, or their means over several.
+    fn in_words(&self, pairs: &[&Pair]) -> Value {
+        let found = pairs.iter().filter_map(|it| it.difference.as_ref()).collect_vec();
+        let scores = [0, 1].map(|side| Score::of(pairs.iter().map(|it| &it.cells[side])));
+        let [a, b] = [0, 1].map(|side| match &found[..] {
+            [] => scores[side].mean().err().unwrap_or("").into(),
+            _ => per_cent(mean(found.iter().map(|it| [it.a_accuracy, it.b_accuracy][side]))),
+        });
+        let differences = found.iter().map(|it| it.difference).collect_vec();
+        let difference = match mean_and_spread(&differences) {
+            _ if found.is_empty() => String::new(),
+            (mean, None) => format!("{:+.1}", 100.0 * mean),
+            (mean, _) if differences.iter().all_equal() => format!("{:+.1} (seeds agree)", 100.0 * mean),
+            (mean, Some(spread)) => format!("{:+.1} ± {}", 100.0 * mean, per_cent(spread)),
+        };
+        let one = found.first().filter(|_| pairs.len() == 1);
+        let doubts = self.names.iter().zip(&scores).flat_map(|(name, score)| {
+            score.conditions().doubts.into_iter().map(move |doubt| format!("{name}: {}", doubt.name()))
+        });
+        json!({
+            "A": a, "B": b, "difference": difference,
+            "95% interval": one.map(|it| format!("{:+.1} to {:+.1}", 100.0 * it.ci_low, 100.0 * it.ci_high)),
+            "p": one.and_then(|it| it.p).map(|p| if p < 0.001 { "<0.001".into() } else { format!("{p:.3}") }),
+            "batches": one.and_then(|it| it.batches), "doubts": doubts.collect_vec().join("; "),
+        })
     }
 }

@@ -1,28 +1,28 @@
 //! What a robust prefix's controls show, as a table and in plain words.
 
 use crate::cell::Cell;
-use crate::format::per_cent;
-use crate::grouped;
+use crate::grid::Column;
+use crate::score::{Conditions, Score, per_cent};
 use crate::selection::Selection;
 use crate::sheet::{Entry, Sheet};
+use crate::{grouped, lists};
 use anyhow::Result;
 use itertools::Itertools;
 use prefixlab_core::plan::CLEAN;
-use prefixlab_core::stats;
-use prefixlab_core::stats::wilson;
+use prefixlab_core::stats::{self, wilson};
 use prefixlab_core::tuning::CONTROL_SEEDS;
 use serde::Deserialize;
-use std::collections::HashMap;
+
+/// `cell` is the job of the defended cell that a control is set against.
+const CONTROLS: &str = "
+    SELECT c.*, cells.reference AS cell FROM (SELECT * FROM all_controls WHERE SELECTED) c
+    CROSS JOIN revisions r ON (r.sweep, r.number) = (c.sweep, c.revision)
+    CROSS JOIN cells ON (cells.revision, cells.job) = (r.id, c.job)";
 
 #[derive(Deserialize)]
 struct Control {
     sweep: String,
-    /// The job of the defended cell.
-    reference: String,
-    /// Of that cell's row in the grid, and of its column.
-    #[serde(skip)]
-    name: String,
-    attack: String,
+    cell: String,
     control: String,
     setting: u64,
     rows: f64,
@@ -32,71 +32,67 @@ struct Control {
     undefended_accuracy: f64,
 }
 
+pub async fn numbers(selection: &Selection<'_>) -> Result<Sheet> {
+    lists::of_cells(selection, CONTROLS, true).await
+}
+
 /// The table, whose notes are the plain words.
 pub async fn sheet(selection: &Selection<'_>) -> Result<Sheet> {
-    let sql = "
-        SELECT c.*, cells.reference FROM (SELECT * FROM all_controls WHERE SELECTED) c
-        CROSS JOIN revisions r ON (r.sweep, r.number) = (c.sweep, c.revision)
-        CROSS JOIN cells ON (cells.revision, cells.job) = (r.id, c.job)";
     let selection = selection.with_clean();
-    let mut all: Vec<Control> = selection.rows(sql).await?;
+    let all: Vec<Control> = selection.rows(CONTROLS).await?;
     let cells = if all.is_empty() { Vec::new() } else { Cell::all(&selection).await? };
-    let cells: HashMap<_, _> = cells.into_iter().map(|cell| ((cell.sweep.clone(), cell.job.clone()), cell)).collect();
-    all.retain_mut(|control| {
-        let Some(cell) = cells.get(&(control.sweep.clone(), control.reference.clone())) else { return false };
-        let Cell { sweep, model, task, prefix, defence, .. } = cell;
-        let name = format!("{sweep}, {model}, {task}, {prefix} + {defence} {}", cell.row_variant());
-        (control.name, control.attack) = (name.trim().into(), cell.column());
-        true
-    });
+    let by_cell = all.iter().into_group_map_by(|it| (&it.sweep, &it.cell));
+    let cells = cells.iter().filter(|it| by_cell.contains_key(&(&it.sweep, &it.job))).collect_vec();
+    let controls_of = |cells: &[&Cell]| {
+        cells.iter().filter(|it| !it.is_void()).flat_map(|it| by_cell[&(&it.sweep, &it.job)].clone()).collect_vec()
+    };
+    let setting = |it: &&Cell| format!("{}, {}, {}, {}", it.sweep, it.model, it.task, it.row());
     let column = |it: &Control| match it.control.as_str() {
         "mixed" => format!("{}% attacked", it.setting),
         "size" => format!("batch {}", it.setting),
         other => other.replace('-', " "),
     };
     let columns = all.iter().map(column).unique().collect_vec();
-    let mut sheet = Sheet::new(
-        ["setting", "attack", "undefended", "defended"].into_iter().chain(columns.iter().map(String::as_str)),
-    );
-    for cell in grouped(&all, |it| (&it.name, &it.attack)) {
+    let keys = ["setting", "attack", "threat", "budget", "rows", "undefended", "defended"];
+    let mut sheet = Sheet::new(keys.into_iter().chain(columns.iter().map(String::as_str)).chain(["doubts"]));
+    for seeds in grouped(cells.iter().copied(), |it| (setting(it), Column::of(it))) {
+        let (first, score, controls) = (seeds[0], Score::of(seeds.iter().copied()), controls_of(&seeds));
         let entry = |name: &String| {
-            let own = cell.iter().copied().filter(|it| column(it) == *name).collect_vec();
-            let clean = own
-                .first()
-                .filter(|it| it.clean_rows_accuracy.is_some())
-                .map(|_| mean(&own, |it| it.clean_rows_accuracy.unwrap_or(0.0)));
-            let clean = clean.map_or(String::new(), |share| format!(" / {}", per_cent(share)));
-            Entry::from((!own.is_empty()).then(|| per_cent(mean(&own, |it| it.accuracy)) + &clean))
+            let own = controls.iter().copied().filter(|it| column(it) == *name).collect_vec();
+            let clean = own.iter().filter_map(|it| it.clean_rows_accuracy).collect_vec();
+            let shares = [mean(&own, |it| it.accuracy), stats::mean(clean)];
+            shares.into_iter().filter(|share| !share.is_nan()).map(per_cent).join(" / ").into()
         };
-        let [undefended, defended] = [mean(&cell, |it| it.undefended_accuracy), mean(&cell, |it| it.defended_accuracy)];
-        let keys =
-            [cell[0].name.clone(), cell[0].attack.clone(), per_cent(undefended), per_cent(defended)].map(Entry::from);
-        sheet.rows.push(keys.into_iter().chain(columns.iter().map(entry)).collect());
-        let clean = all.iter().filter(|it| it.attack == CLEAN && it.name == cell[0].name).collect_vec();
-        sheet.notes.extend((cell[0].attack != CLEAN).then(|| in_plain_words(&cell, &clean, undefended, defended)));
+        let shares = [mean(&controls, |it| it.undefended_accuracy), mean(&controls, |it| it.defended_accuracy)];
+        let [threat, budget, doubts] = score.conditions().values();
+        let keys = [setting(&first).into(), first.column().into(), threat, budget, first.rows.into()];
+        let [undefended, defended] =
+            score.mean().map_or_else(|words| [String::new(), words.into()], |_| shares.map(per_cent));
+        let numbers = [undefended.into(), defended.into()].into_iter().chain(columns.iter().map(entry));
+        sheet.rows.push(keys.into_iter().chain(numbers).chain([doubts]).map(Entry::Plain).collect());
+        if first.attack != CLEAN && !controls.is_empty() {
+            let clean = cells.iter().copied().filter(|it| it.attack == CLEAN && setting(it) == setting(&first));
+            let subject = format!("{} on {}", score.conditions().after(&first.column()), setting(&first));
+            sheet.notes.push(in_plain_words(&subject, &controls, &controls_of(&clean.collect_vec()), shares));
+        }
     }
+    sheet.notes.extend(Conditions::of(cells.iter().copied()).notes());
     sheet.notes.push(
         format!("Random controls are means over {CONTROL_SEEDS} seeds. Mixed batches show their attacked rows / their clean rows."),
     );
-    let is_one = all.iter().map(|it| &it.name).all_equal_value().ok();
-    let title =
-        is_one.map_or("Controls, as accuracy in %".into(), |name| format!("Controls, as accuracy in %: {name}"));
-    Ok(Sheet { title, ..sheet.without_columns(&[if is_one.is_some() { "setting" } else { "" }]) })
+    let only = cells.iter().map(setting).all_equal_value().ok();
+    let title = ["Controls, as accuracy in %"].into_iter().chain(only.as_deref()).join(": ");
+    Ok(Sheet { title, ..sheet.without_columns(only.map(|_| "setting").as_slice()).without_empty_columns() })
 }
 
 fn mean(controls: &[&Control], share: fn(&Control) -> f64) -> f64 {
-    stats::mean(&controls.iter().map(|it| share(it)).collect_vec())
+    stats::mean(controls.iter().map(|it| share(it)))
 }
 
 /// A control differs from the defence where it lies outside the defence's 95% interval.
-fn in_plain_words(cell: &[&Control], clean: &[&Control], undefended: f64, defended: f64) -> String {
+fn in_plain_words(attack: &str, cell: &[&Control], clean: &[&Control], [undefended, defended]: [f64; 2]) -> String {
     let (low, high) = wilson(defended * cell[0].rows, cell[0].rows);
-    let start = format!(
-        "Under {} ({}), the defence gains {:.1} points",
-        cell[0].attack,
-        cell[0].name,
-        100.0 * (defended - undefended)
-    );
+    let start = format!("Under {attack}, the defence gains {} points", per_cent(defended - undefended));
     if undefended > high {
         return format!("{start}: it does harm.");
     }

@@ -2,9 +2,10 @@
 
 use crate::figures::{Figure, accuracy, curves, timeline, trade_offs};
 use crate::format::slug;
-use crate::grid::{Grid, Metric};
+use crate::grid::Grid;
 use crate::grouped;
 use crate::lists;
+use crate::score::Metric;
 use crate::selection::Selection;
 use crate::sheet::Sheet;
 use crate::{attacks, controls, cost, explanations, html, warnings};
@@ -46,14 +47,14 @@ impl Report {
     }
 
     async fn sweep(&mut self, selection: &Selection<'_>, grids: &[&Grid]) -> Result<Markup> {
-        let looks = curves::looks(selection).await?;
+        let evaluations = curves::evaluations(selection).await?;
         let (mut accuracy, mut training, mut steps) = (Vec::new(), Vec::new(), Vec::new());
         for grid in grids {
             let heading = html! { @if grids.len() > 1 { h3 { (grid.model) ", " (grid.task) } } };
             accuracy.push(
                 html! { (html::sheet(&grid.sheet(Metric::Accuracy), None)) (self.figures(accuracy::bars(grid)?)) },
             );
-            let figures = [curves::curves(grid, &looks)?, trade_offs::robustness_by_cost(selection, grid).await?];
+            let figures = [curves::curves(grid, &evaluations)?, trade_offs::robustness_by_cost(selection, grid).await?];
             training.extend(
                 figures
                     .iter()

@@ -1,6 +1,8 @@
 //! What `explain` jobs found, as figures and tables.
 
+use crate::cell::Cell;
 use crate::figures::{Figure, maps};
+use crate::score::Conditions;
 use crate::selection::{CELLS, Selection};
 use crate::sheet::Sheet;
 use anyhow::Result;
@@ -9,17 +11,15 @@ use prefixlab_core::behaviour::{Explanation, Measure};
 use serde::Deserialize;
 
 pub struct Explained {
-    /// The model, task, seed, prefix, attack and defence, as its job names them.
-    pub setting: String,
+    /// The cell whose rows it explains.
+    cell: Cell,
     pub explanation: Explanation,
 }
 
 /// The newest of those that were asked for come first, then the sweep's own, a trigger's and a defended one ahead.
 pub async fn of_sweep(selection: &Selection<'_>, limit: usize) -> Result<Vec<Explained>> {
     let sql = format!(
-        "SELECT job, body FROM _explanations WHERE IN_SWEEP AND job IN (
-            SELECT 'explain' || substr(job, instr(job, ':')) FROM {CELLS}
-            WHERE SELECTED)
+        "SELECT sweep, cell, body FROM _explanations WHERE IN_SWEEP AND cell IN (SELECT job FROM {CELLS} WHERE SELECTED)
          GROUP BY work, place
          ORDER BY max(asked * run_id) DESC, json_array_length(body, '$.maps.panels') DESC,
             row_number() OVER (PARTITION BY json_array_length(body, '$.maps.panels[1].trigger') > 0 ORDER BY work), work
@@ -30,28 +30,42 @@ pub async fn of_sweep(selection: &Selection<'_>, limit: usize) -> Result<Vec<Exp
 
 /// Those of one call of `prefixlab explain`, which ran as the sweep `run`.
 pub async fn of_run(selection: &Selection<'_>, run: &str) -> Result<Vec<Explained>> {
-    read(&selection.with_parameter(run), "SELECT job, body FROM _explanations WHERE run = ?3 ORDER BY place").await
+    read(&selection.with_parameter(run), "SELECT sweep, cell, body FROM _explanations WHERE run = ?3 ORDER BY place")
+        .await
 }
 
 async fn read(selection: &Selection<'_>, sql: &str) -> Result<Vec<Explained>> {
     #[derive(Deserialize)]
     struct Row {
-        job: String,
+        sweep: String,
+        cell: String,
         body: String,
     }
-    let found = |Row { job, body }| {
-        Ok(Explained { setting: job.replacen("explain:", "", 1), explanation: serde_json::from_str(&body)? })
+    let (rows, cells) = (selection.rows(sql).await?, Cell::all(selection).await?);
+    let found = |Row { sweep, cell, body }| {
+        let cell = cells.iter().find(|it| (&it.sweep, &it.job) == (&sweep, &cell))?.clone();
+        Some(serde_json::from_str(&body).map(|explanation| Explained { cell, explanation }))
     };
-    selection.rows(sql).await?.into_iter().map(found).collect()
+    Ok(rows.into_iter().filter_map(found).try_collect()?)
 }
 
 impl Explained {
+    fn setting(&self) -> String {
+        let Cell { model, task, seed, .. } = &self.cell;
+        let attack = Conditions::of([&self.cell]).after(&self.cell.column());
+        format!("{attack} on {model}, {task}, seed {seed}, {}", self.cell.row())
+    }
+
     /// The attention map and the importance map, unless it is a summary.
     pub fn figures(&self) -> Result<Vec<Figure>> {
         let Explanation::Maps { row, label, panels } = &self.explanation else { return Ok(Vec::new()) };
         let subject =
             row.zip(label.as_ref()).map_or("a typed pair".into(), |(row, label)| format!("row {row} ({label})"));
-        Ok(vec![maps::attention(panels, &self.setting, &subject)?, maps::importance(panels, &self.setting, &subject)?])
+        let (name, subject) = (
+            format!("{} {} {subject}", self.cell.row(), self.cell.column()),
+            format!("{subject}, under {}", self.setting()),
+        );
+        Ok(vec![maps::attention(panels, &name, &subject)?, maps::importance(panels, &name, &subject)?])
     }
 
     pub fn sheet(&self) -> Sheet {
@@ -75,7 +89,7 @@ impl Explained {
                     rows: rows.collect(),
                     ..Sheet::new(["panel", "text", "predicted", "evenness", "trigger share"])
                 };
-                sheet.tidied(&self.setting)
+                sheet.tidied(&self.setting())
             }
             Explanation::Summary { measures } => {
                 let rows = measures.iter().map(|Measure { name, texts, means, difference }| {
@@ -93,7 +107,7 @@ impl Explained {
                     ["measure", "texts"].into_iter().chain(maps::PANELS).chain(["(c) less (b), 95% interval"]);
                 let note = "These measures are prefixlab's own, and cannot be compared with the paper's values.";
                 Sheet { rows: rows.collect(), notes: vec![note.into()], ..Sheet::new(columns) }
-                    .tidied(&format!("Behaviour of {}", self.setting))
+                    .tidied(&format!("Behaviour under {}", self.setting()))
             }
         }
     }

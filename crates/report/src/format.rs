@@ -19,7 +19,7 @@ pub enum Format {
 }
 
 impl Format {
-    /// CSV and JSON give a view's rows as they are.
+    /// CSV and JSON give exact numbers, and a column for each fact.
     pub fn is_for_programs(self) -> bool {
         matches!(self, Format::Csv | Format::Json)
     }
@@ -28,8 +28,8 @@ impl Format {
 pub fn render(sheet: &Sheet, format: Format) -> Result<String> {
     Ok(match format {
         Format::Table => aligned(sheet),
-        Format::Csv => csv(sheet)?,
-        Format::Json => json(sheet)?,
+        Format::Csv => csv(&sheet.flattened())?,
+        Format::Json => json(&sheet.flattened())?,
         Format::Markdown => markdown(sheet),
         Format::Latex => latex(sheet),
     })
@@ -37,15 +37,15 @@ pub fn render(sheet: &Sheet, format: Format) -> Result<String> {
 
 pub fn aligned(sheet: &Sheet) -> String {
     let mut drawn = comfy_table::Table::new();
-    let mut rows = lines(sheet, |text| harmless(text, &[]), ["[[", "]]"]).collect_vec();
-    // A grid that is too wide for a terminal sets each interval, and each attack's variant, on a second line.
-    let widths = (0..sheet.columns.len())
-        .map(|column| rows.iter().map(|row| row[column].chars().count() + 2).max().unwrap_or(0));
-    if widths.sum::<usize>() > TERMINAL_WIDTH {
+    let mut rows = lines(sheet, |text| harmless(text, &[]), ["[[", "]]"], |parts| parts.join("\n")).collect_vec();
+    // A grid that is too wide for a terminal sets each interval, and each attack's variant, on a line of its own.
+    let width = |column: usize| rows.iter().flat_map(|row| row[column].lines()).map(|it| it.chars().count() + 2).max();
+    if (0..sheet.columns.len()).filter_map(width).sum::<usize>() > TERMINAL_WIDTH {
         for (row, entries) in sheet.rows.iter().enumerate() {
-            for column in entries.iter().positions(|entry| matches!(entry, Entry::Score { .. })) {
+            for column in entries.iter().positions(|entry| matches!(entry, Entry::Score(_))) {
                 rows[row + 1][column] = rows[row + 1][column].replacen(" (", "\n(", 1).replace("; ", ";\n");
-                rows[0][column] = rows[0][column].replace(' ', "\n");
+                let name = harmless(&sheet.columns[column], &[]);
+                rows[0][column] = rows[0][column].replacen(&name, &name.replace(' ', "\n"), 1);
             }
         }
     }
@@ -54,14 +54,14 @@ pub fn aligned(sheet: &Sheet) -> String {
         column.set_padding((0, 2));
         column.set_cell_alignment(if sheet.is_numeric(index) { CellAlignment::Right } else { CellAlignment::Left });
     }
-    let notes = sheet.notes.iter().map(|note| harmless(note, &[]));
+    let notes = sheet.all_notes().into_iter().map(|note| harmless(&note, &[]));
     [harmless(&sheet.title, &[]), drawn.trim_fmt()].into_iter().chain(notes).filter(|part| !part.is_empty()).join("\n")
 }
 
 /// For rows that end in long texts: a line of the other columns, then a line for each text.
 pub fn blocks(sheet: &Sheet, texts: usize, in_colour: bool) -> String {
     let marks = if in_colour { ["\x1b[1;31m", "\x1b[0m"] } else { ["[[", "]]"] };
-    let blocks = lines(sheet, |text| harmless(text, &[]), marks).skip(1).map(|row| {
+    let blocks = lines(sheet, |text| harmless(text, &[]), marks, in_a_line).skip(1).map(|row| {
         let named = sheet.columns.iter().zip(&row).collect_vec();
         let (facts, texts) = named.split_at(named.len().saturating_sub(texts));
         let facts =
@@ -81,7 +81,7 @@ fn csv(sheet: &Sheet) -> Result<String> {
         }
     };
     let mut writer = csv::Writer::from_writer(Vec::new());
-    lines(sheet, guard, ["", ""]).try_for_each(|line| writer.write_record(line))?;
+    lines(sheet, guard, ["", ""], in_a_line).try_for_each(|line| writer.write_record(line))?;
     Ok(String::from_utf8(writer.into_inner()?)?.trim_end_matches('\n').into())
 }
 
@@ -99,17 +99,18 @@ fn markdown(sheet: &Sheet) -> String {
         let escape = |c: char| if "\\`*_[]<>|&~$!".contains(c) { format!("\\{c}") } else { c.into() };
         harmless(text, &[]).chars().map(escape).collect()
     };
-    let mut lines = lines(sheet, escape, ["**", "**"]).collect_vec();
+    let mut lines = lines(sheet, escape, ["**", "**"], in_a_line).collect_vec();
     lines.insert(
         1,
         (0..sheet.columns.len()).map(|index| if sheet.is_numeric(index) { "--:" } else { "---" }.into()).collect(),
     );
     let table = lines.iter().map(|line| format!("| {} |", line.join(" | "))).join("\n");
-    let parts = [escape(&sheet.title), table].into_iter().chain(sheet.notes.iter().map(|note| escape(note)));
+    let parts =
+        [escape(&sheet.title), table].into_iter().chain(sheet.all_notes().into_iter().map(|note| escape(&note)));
     parts.filter(|part| !part.is_empty()).join("\n\n")
 }
 
-/// A `tabular` that needs no package. The title and the notes are comments, for a caption to be written from.
+/// A `tabular` that needs no package, with its title above it and its notes below.
 fn latex(sheet: &Sheet) -> String {
     let escape = |c: char| match c {
         '&' | '%' | '$' | '#' | '_' | '{' | '}' => format!("\\{c}"),
@@ -125,31 +126,40 @@ fn latex(sheet: &Sheet) -> String {
         // After the row before, these would be read as arguments of its `\\`.
         '[' | '*' => format!("{{{c}}}"),
         // pdfLaTeX stops at a character that its default fonts lack.
-        _ if c.is_ascii() || "…†‡–—‘’“”".contains(c) || (('À'..='ÿ').contains(&c) && !"ÐðÞþ".contains(c)) => {
+        _ if c.is_ascii() || "…†‡§¶–—‘’“”".contains(c) || (('À'..='ÿ').contains(&c) && !"ÐðÞþ".contains(c)) => {
             c.into()
         }
         _ => format!("{{[}}U+{:04X}]", u32::from(c)),
     };
     let escape = |text: &str| harmless(text, &[]).chars().map(escape).collect();
-    let mut lines = lines(sheet, escape, ["\\textbf{", "}"]).map(|line| line.join(" & ") + " \\\\");
+    let stacked = |parts: Vec<String>| match &parts[..] {
+        [name] => name.clone(),
+        _ => format!("\\begin{{tabular}}[b]{{@{{}}r@{{}}}}{}\\end{{tabular}}", parts.join("\\\\")),
+    };
+    let mut lines = lines(sheet, escape, ["\\textbf{", "}"], stacked).map(|line| line.join(" & ") + " \\\\");
     let alignment: String =
         (0..sheet.columns.len()).map(|index| if sheet.is_numeric(index) { 'r' } else { 'l' }).collect();
-    let comments = [&sheet.title].into_iter().chain(&sheet.notes).filter(|text| !text.is_empty());
-    let comments: String = comments.map(|text| format!("% {}\n", harmless(text, &[]))).collect();
-    let heading = lines.next().unwrap_or_default();
-    format!(
-        "{comments}\\begin{{tabular}}{{{alignment}}}\n\\hline\n{heading}\n\\hline\n{}\n\\hline\n\\end{{tabular}}",
-        lines.join("\n")
-    )
+    let (heading, rows) = (lines.next().unwrap_or_default(), lines.join("\n"));
+    let table =
+        format!("\\begin{{tabular}}{{{alignment}}}\n\\hline\n{heading}\n\\hline\n{rows}\n\\hline\n\\end{{tabular}}");
+    let notes = sheet.all_notes().into_iter().map(|note| format!("{{\\footnotesize {}\\par}}", escape(&note)));
+    [escape(&sheet.title), table].into_iter().chain(notes).filter(|part| !part.is_empty()).join("\n\n")
 }
 
-/// The heading and then every row, as texts. `marks` go around what is highlighted.
+fn in_a_line(parts: Vec<String>) -> String {
+    if parts.len() == 1 { parts.concat() } else { format!("{} ({})", parts[0], parts[1..].join("; ")) }
+}
+
+/// The heading and then every row, as texts. `marks` go around what is highlighted, and `heading` joins a column's
+/// name to its terms.
 fn lines<'a>(
     sheet: &'a Sheet,
     escape: impl Fn(&str) -> String + 'a,
     [open, close]: [&'a str; 2],
+    heading: fn(Vec<String>) -> String,
 ) -> impl Iterator<Item = Vec<String>> + 'a {
-    let heading = sheet.columns.iter().map(|column| escape(column)).collect();
+    let parts = sheet.columns.iter().enumerate().map(|(place, name)| [vec![name.clone()], sheet.terms(place)].concat());
+    let heading = parts.map(|parts| heading(parts.iter().map(|part| escape(part)).collect())).collect();
     let cell = move |entry: &Entry| match entry {
         Entry::Plain(Value::Number(number)) => number.to_string(),
         Entry::Marked(pieces) => pieces
@@ -186,11 +196,6 @@ pub fn bytes(bytes: f64) -> String {
 pub fn slug(text: &str) -> String {
     let words = text.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
     format!("{:.120}", words.format("-").to_string().to_lowercase())
-}
-
-/// A share from 0 to 1, with no sign.
-pub fn per_cent(share: f64) -> String {
-    format!("{:.1}", 100.0 * share)
 }
 
 #[cfg(test)]

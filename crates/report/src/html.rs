@@ -1,5 +1,6 @@
 //! Sheets and figures as HTML. maud escapes every text; only our own SVG, style and script go in raw.
 
+use crate::cell::Cell;
 use crate::figures::Figure;
 use crate::format::harmless;
 use crate::sheet::{Entry, Sheet};
@@ -38,14 +39,16 @@ pub fn sheet(sheet: &Sheet, examples: Option<&str>) -> Markup {
             div.sheet {
                 @if !sheet.title.is_empty() { h3 { (sheet.title) } }
                 div.wide tabindex="0" { table {
-                    thead { tr { @for (name, numeric) in sheet.columns.iter().zip(&numeric) { th.number[*numeric] scope="col" { (name) } } } }
+                    thead { tr { @for (place, name) in sheet.columns.iter().enumerate() {
+                        th.number[numeric[place]] scope="col" { (name) @for term in sheet.terms(place) { small { (term) } } }
+                    } } }
                     tbody { @for row in &sheet.rows {
                         tr { @for (one, numeric) in row.iter().zip(&numeric) {
                             td.number[*numeric].prose[matches!(one, Entry::Marked(_))] { (entry(one, examples)) }
                         } }
                     } }
                 } }
-                @for note in &sheet.notes { p.note { (note) } }
+                @for note in sheet.all_notes() { p.note { (note) } }
             }
         }
     }
@@ -57,13 +60,23 @@ fn entry(entry: &Entry, examples: Option<&str>) -> Markup {
             Entry::Marked(pieces) => @for (text, marked) in pieces {
                 @if *marked { mark { (harmless(text, &[])) } } @else { (harmless(text, &[])) }
             },
-            Entry::Score { value, detail, query } => {
-                @if let Some(start) = examples.filter(|_| !query.is_empty()) { a href={ (start) "&" (query) } { (value) } } @else { (value) }
+            Entry::Score(score) => {
+                @let (value, detail) = score.text();
+                @if let Some((start, cell)) = examples.zip(score.cells.first().filter(|cell| cell.is_test())) {
+                    a href={ (start) "&" (query(cell)) } { (value) }
+                } @else { (value) }
                 small { (detail) }
             },
             Entry::Plain(_) => (harmless(&entry.text(), &[])),
         }
     }
+}
+
+/// The filters that select a cell under every seed.
+fn query(Cell { sweep, revision, model, task, prefix, defence, attack, variant, .. }: &Cell) -> String {
+    let names = ["sweep", "model", "task", "prefix", "defence", "attack", "variant"];
+    let values = [&format!("{sweep}@{revision}"), model, task, prefix, defence, attack, variant];
+    serde_urlencoded::to_string(Vec::from_iter(names.into_iter().zip(values))).unwrap_or_default()
 }
 
 /// `file` is where the figure also stands alone.

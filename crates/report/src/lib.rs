@@ -1,7 +1,8 @@
 //! A lab's results, for people.
 //!
 //! Each table is made once, as a [`sheet::Sheet`], and each of the [`figures`] once, as SVG. The command line prints
-//! them in a [`format`], and the [`document`] and the live [`page`] set the same ones in [`html`].
+//! them in a [`format`], and the [`document`] and the live [`page`] set the same ones in [`html`]. An accuracy
+//! travels as a [`score::Score`], so that none of them can show it without its threat, its budget and its doubts.
 
 pub mod attacks;
 pub mod cell;
@@ -9,6 +10,7 @@ pub mod compare;
 pub mod controls;
 pub mod cost;
 pub mod document;
+pub mod doubt;
 pub mod explanations;
 pub mod figures;
 pub mod format;
@@ -17,8 +19,10 @@ mod html;
 pub mod lists;
 pub mod page;
 pub mod progress;
+pub mod score;
 pub mod selection;
 pub mod sheet;
+pub mod variant;
 pub mod warnings;
 
 use std::{collections::HashMap, hash::Hash};

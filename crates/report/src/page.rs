@@ -2,8 +2,9 @@
 
 use crate::document::Report;
 use crate::figures::{accuracy, curves};
-use crate::grid::{Grid, Metric};
+use crate::grid::Grid;
 use crate::progress::{self, Pace};
+use crate::score::Metric;
 use crate::selection::{AXES, Selection};
 use crate::sheet::Sheet;
 use crate::{attacks, html, warnings};
@@ -108,10 +109,10 @@ impl Page {
 
     async fn overview(&self, query: &HashMap<String, String>) -> Result<String> {
         let selection = self.selection(query);
-        let (status, grids, looks, warnings) = tokio::try_join!(
+        let (status, grids, evaluations, warnings) = tokio::try_join!(
             self.place.status(&selection.sweep),
             Grid::all(&selection),
-            curves::looks(&selection),
+            curves::evaluations(&selection),
             warnings::of(&selection)
         )?;
         let (mut results, mut training) = (Vec::new(), Vec::new());
@@ -120,7 +121,7 @@ impl Page {
             if place < MOST_FIGURES {
                 results.extend(accuracy::bars(grid)?.map(|figure| html::figure(&figure, None)));
                 training.extend(
-                    curves::curves(grid, &looks)?
+                    curves::curves(grid, &evaluations)?
                         .map(|figure| html! { h3 { (grid.name()) } (html::figure(&figure, None)) }),
                 );
             }

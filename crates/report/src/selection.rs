@@ -1,6 +1,5 @@
 //! Which of a lab's results the user has asked for.
 
-use crate::grid::Grid;
 use anyhow::{Result, bail};
 use itertools::Itertools;
 use prefixlab_coordinator::reader::Place;
@@ -54,11 +53,15 @@ impl<'a> Selection<'a> {
         self.column(&format!("SELECT sweep || '@' || revision FROM sweeps WHERE {IS_USERS_SWEEP}")).await
     }
 
-    /// The same, for one grid's model and task.
-    pub fn of_grid(&self, grid: &Grid) -> Selection<'a> {
+    /// The same, for one model and task.
+    pub fn of_setting(&self, model: &str, task: &str) -> Selection<'a> {
         let mut narrower = self.clone();
-        narrower.filters.extend([("model", vec![grid.model.clone()]), ("task", vec![grid.task.clone()])]);
+        narrower.filters.extend([("model", vec![model.into()]), ("task", vec![task.into()])]);
         narrower
+    }
+
+    pub fn keeps(&self, axis: &str, value: &String) -> bool {
+        self.filters.get(axis).is_none_or(|kept| kept.contains(value))
     }
 
     /// Refuses a name that matches nothing, which would otherwise give an empty table without a word.

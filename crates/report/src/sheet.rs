@@ -1,5 +1,6 @@
 //! A table, before it has a format.
 
+use crate::score::{Conditions, Score};
 use itertools::Itertools;
 use prefixlab_coordinator::store::Table;
 use serde_json::Value;
@@ -7,15 +8,12 @@ use serde_json::Value;
 /// Where one of these is the same in every row, it moves to the title.
 const COMMON: [&str; 5] = ["sweep", "model", "task", "seed", "device"];
 
-/// Stands where a number would mislead.
-pub const USELESS: &str = "useless";
-
 #[derive(Clone, Debug, Default)]
 pub struct Sheet {
     pub title: String,
     pub columns: Vec<String>,
     pub rows: Vec<Vec<Entry>>,
-    /// What a reader must know to trust it.
+    /// What a reader must know to trust it, apart from what its scores say themselves.
     pub notes: Vec<String>,
 }
 
@@ -24,12 +22,7 @@ pub enum Entry {
     Plain(Value),
     /// The pieces of a text, and whether each is highlighted.
     Marked(Vec<(String, bool)>),
-    /// A number of the grid, what qualifies it, and the query string that selects its cells.
-    Score {
-        value: String,
-        detail: String,
-        query: String,
-    },
+    Score(Score),
 }
 
 impl Entry {
@@ -38,8 +31,10 @@ impl Entry {
             Entry::Plain(Value::String(text)) => text.clone(),
             Entry::Plain(Value::Null) => String::new(),
             Entry::Plain(other) => other.to_string(),
-            Entry::Score { value, detail, .. } if detail.is_empty() => value.clone(),
-            Entry::Score { value, detail, .. } => format!("{value} ({detail})"),
+            Entry::Score(score) => match score.text() {
+                (value, detail) if detail.is_empty() => value,
+                (value, detail) => format!("{value} ({detail})"),
+            },
             Entry::Marked(pieces) => pieces.iter().map(|(text, _)| text.as_str()).collect(),
         }
     }
@@ -61,6 +56,50 @@ impl From<Table> for Sheet {
 impl Sheet {
     pub fn new<'a>(columns: impl IntoIterator<Item = &'a str>) -> Sheet {
         Sheet { columns: columns.into_iter().map(String::from).collect(), ..Sheet::default() }
+    }
+
+    /// Each row is the fields of some JSON objects, which are the same in every row.
+    pub fn of_objects<const N: usize>(rows: impl IntoIterator<Item = [Value; N]>) -> Sheet {
+        let mut sheet = Sheet::default();
+        for objects in rows {
+            let fields = objects.iter().filter_map(Value::as_object).flatten();
+            let (columns, row) = fields.map(|(name, value)| (name.clone(), Entry::Plain(value.clone()))).unzip();
+            sheet.columns = columns;
+            sheet.rows.push(row);
+        }
+        sheet
+    }
+
+    /// The place of a column, which is added at the end if there is none.
+    pub fn place(&mut self, name: &str) -> usize {
+        self.columns.iter().position(|column| column == name).unwrap_or_else(|| {
+            self.rows.iter_mut().for_each(|row| row.push(Value::Null.into()));
+            self.columns.push(name.into());
+            self.columns.len() - 1
+        })
+    }
+
+    /// What a column's heading must add to its name: the threat, the budget and the rows of its scores.
+    pub fn terms(&self, column: usize) -> Vec<String> {
+        conditions(self.rows.iter().map(|row| &row[column])).terms()
+    }
+
+    pub fn all_notes(&self) -> Vec<String> {
+        [self.notes.clone(), conditions(self.rows.iter().flatten()).notes()].concat()
+    }
+
+    /// The same for programs, with a column for each field of a score.
+    pub fn flattened(&self) -> Sheet {
+        let fields = |entry: &Entry| match entry {
+            Entry::Score(score) => score.fields().map(|(suffix, value)| (suffix, value.into())).into(),
+            other => vec![("", other.clone())],
+        };
+        let names = self.columns.iter().enumerate().flat_map(|(place, name)| {
+            let first = self.rows.first().map_or("".into(), |row| row[place].clone());
+            fields(&first).into_iter().map(move |(suffix, _)| format!("{name}{suffix}"))
+        });
+        let rows = self.rows.iter().map(|row| row.iter().flat_map(fields).map(|(_, entry)| entry).collect());
+        Sheet { columns: names.collect(), rows: rows.collect(), ..Sheet::default() }
     }
 
     /// Gives it a title, which takes over the columns of [`COMMON`] that never change, and drops empty columns.
@@ -102,15 +141,16 @@ impl Sheet {
 
     /// Whether a column holds numbers, with or without a unit.
     pub fn is_numeric(&self, column: usize) -> bool {
-        let is_number = |entry: &Entry| {
-            let text = if matches!(entry, Entry::Marked(_)) { "text".into() } else { entry.text() };
-            text == USELESS
-                || text
-                    .trim_start_matches(['+', '-', '<', '…'])
-                    .chars()
-                    .next()
-                    .is_none_or(|first| first.is_ascii_digit())
-        };
-        self.rows.iter().all(|row| is_number(&row[column]))
+        self.rows.iter().all(|row| match &row[column] {
+            Entry::Score(_) => true,
+            Entry::Marked(_) => false,
+            plain => {
+                plain.text().trim_start_matches(['+', '-', '<']).chars().next().is_none_or(|it| it.is_ascii_digit())
+            }
+        })
     }
+}
+
+fn conditions<'a>(entries: impl Iterator<Item = &'a Entry>) -> Conditions {
+    Conditions::of(entries.flat_map(|entry| if let Entry::Score(score) = entry { &score.cells[..] } else { &[] }))
 }

@@ -67,7 +67,7 @@ fn every_family_gets_its_jobs_and_meets_the_attack_that_knows_it() {
         SELECT defence, min(predicted = label) AS right FROM predictions GROUP BY defence, row HAVING count(*) = 3) GROUP BY 1 ORDER BY 1";
     assert_eq!(project.query("SELECT defence, rows, correct FROM worst_cases ORDER BY 1"), project.query(by_hand));
     let grid = project.expect(0, "results").out;
-    assert!(["worst case", "q: ", "‡ "].iter().all(|part| grid.contains(part)), "{grid}");
+    assert!(["worst case", "query: ", "‡ "].iter().all(|part| grid.contains(part)), "{grid}");
 
     let predicted = project.expect(0, "predict test.jsonl --defence recommended").out;
     let labels = predicted.lines().map(|line| json!([serde_json::from_str::<Value>(line).unwrap()["label"]]));
@@ -130,10 +130,15 @@ fn a_defence_that_answers_at_random_is_shown_as_useless() {
     assert!(line("coin").contains("useless") && !line("spellcheck").contains("useless"), "{grid}");
     assert!(project.expect(0, "results --defence coin").out.contains("useless"));
 
-    // A defence is not to blame for a prefix that is at chance itself.
+    // The rule is the same for a prefix that is at chance itself.
     project.edit("s.toml", "lr = 0.1", "lr = 1e-9");
-    assert!(!project.run().out.contains("useless"));
-    assert!(!project.expect(0, "results --defence coin").out.contains("useless"));
+    project.run();
+    let grid = project.expect(0, "results").out;
+    assert_eq!(
+        grid.lines().filter(|line| line.starts_with("standard") && line.contains("useless")).count(),
+        3,
+        "{grid}"
+    );
 }
 
 #[test]

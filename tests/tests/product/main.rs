@@ -2,6 +2,7 @@
 
 mod attacks;
 mod commands;
+mod conditions;
 mod defences;
 mod docs;
 mod explain;

@@ -23,7 +23,7 @@ fn the_grid_averages_seeds_and_shows_what_skewed_data_hides() {
     let project = Project::default();
     let rows = tiny::reviews(160, 3).into_iter().enumerate().filter(|(index, _)| index % 2 == 0 || index % 8 == 1);
     project.write_rows("test.jsonl", &rows.map(|(_, row)| row).collect::<Vec<_>>());
-    project.sweep("[prefixes.standard]\nmax_steps = [20, 40]\nlr = 0.1\n[attacks.typos]\nrate = [0.3, 1]\n[defences.robust-prefix]\nlr = [0.05]");
+    project.sweep("[prefixes.standard]\nmax_steps = [60, 80]\nlr = 0.1\n[attacks.typos]\nrate = [0.3, 1]\n[defences.robust-prefix]\nlr = [0.05]");
     project.edit("s.toml", "seed = 1", "seed = [1, 2, 3]");
     let table = project.run().out;
     assert!(
@@ -37,9 +37,9 @@ fn the_grid_averages_seeds_and_shows_what_skewed_data_hides() {
     let rows: Vec<_> = grid.iter().map(|row| row["variant"].as_str().unwrap()).collect();
     assert_eq!(
         rows[..3],
-        ["standard.max_steps=20", "standard.max_steps=20 robust-prefix.lr=0.05", "standard.max_steps=40"]
+        ["standard.max_steps=60", "standard.max_steps=60 robust-prefix.lr=0.05", "standard.max_steps=80"]
     );
-    let cell = "FROM predictions WHERE variant = 'standard.max_steps=20 typos.rate=1'";
+    let cell = "FROM predictions WHERE variant = 'standard.max_steps=60 typos.rate=1'";
     let by_seed =
         |measure: &str| [1, 2, 3].map(|seed| number(&project, &format!("SELECT {measure} {cell} AND seed = {seed}")));
     let accuracies = by_seed("avg(predicted = label)");
@@ -58,7 +58,7 @@ fn the_grid_averages_seeds_and_shows_what_skewed_data_hides() {
     assert_near(&objects(&project, "results --grid --metric macro-f1")[0]["typos rate=1"], macro_f1);
 
     let classes = objects(&project, "results --per-class --seed 2 --attack typos --defence none");
-    let of_cell = |row: &&Value| row["variant"] == "standard.max_steps=20 typos.rate=1" && row["label"] == "positive";
+    let of_cell = |row: &&Value| row["variant"] == "standard.max_steps=60 typos.rate=1" && row["label"] == "positive";
     let positive = classes.iter().find(of_cell).unwrap();
     assert_eq!((classes.len(), &positive["rows"]), (8, &json!(20)));
     assert_near(&positive["recall"], by_seed("avg(predicted = label) FILTER (WHERE label = 'positive')")[1]);

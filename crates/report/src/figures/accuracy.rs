@@ -1,7 +1,10 @@
 //! The paper's chart: accuracy by attack, as grouped bars.
 
-use super::{FONT, Figure, INK, LETTER_WIDTH, MOST_SERIES, WIDTH, axes, colour, draw, font, label, truncation_note};
-use crate::grid::{Grid, Metric, Row};
+use super::{
+    FONT, Figure, INK, LETTER_WIDTH, MOST_SERIES, WIDTH, axes, colour, draw, font, label, truncation_note, wrapped,
+};
+use crate::grid::Grid;
+use crate::score::Conditions;
 use anyhow::Result;
 use itertools::{Itertools, iproduct};
 use plotters::prelude::*;
@@ -9,6 +12,8 @@ use plotters::style::text_anchor::HPos;
 
 /// Of the room for one attack, the share that its bars take.
 const GROUP: f64 = 0.8;
+/// Above the plot, this is left for the marks of a full bar.
+const HEADROOM: u32 = 30;
 
 /// `None` until a cell has finished.
 pub fn bars(grid: &Grid) -> Result<Option<Figure>> {
@@ -16,38 +21,52 @@ pub fn bars(grid: &Grid) -> Result<Option<Figure>> {
         return Ok(None);
     }
     let (rows, count) = (&grid.rows[..grid.rows.len().min(MOST_SERIES)], grid.columns.len());
-    let width = WIDTH.max(count as u32 * (9 * rows.len() as u32).max(92) + 100);
-    let svg = draw((width, 340), &rows.iter().map(Row::name).collect_vec(), |area| {
-        let mut chart = axes(area, ("", 0.0..count as f64), ("accuracy (%)", 0.0..100.0))?;
+    let width = WIDTH.max(count as u32 * (14 * rows.len() as u32).max(116) + 100);
+    let letters = (width - 100) / count as u32 / LETTER_WIDTH;
+    let headings = grid.columns.iter().enumerate().map(|(place, column)| {
+        // Of a long pick, the value says more than the key.
+        let fit = |word: &str| {
+            label(word.rsplit('=').next().filter(|_| word.len() > letters as usize).unwrap_or(word), letters as usize)
+        };
+        let parts = [column.name.split(' ').map(fit).join(" ")].into_iter().chain(grid.conditions(place).terms());
+        parts.flat_map(|part| wrapped(&part, letters)).collect_vec()
+    });
+    let headings = headings.collect_vec();
+    let below = 17 * headings.iter().map(Vec::len).max().unwrap_or(0).saturating_sub(2) as u32;
+    let (legend, notes) = (rows.iter().map(|row| row.first.row()).collect_vec(), Conditions::of(grid.cells()).notes());
+    let svg = draw((width, HEADROOM + 330 + below), &legend, &notes, |area| {
+        let plot = area.margin(HEADROOM, below, 0, 0);
+        let mut chart = axes(&plot, ("", 0.0..count as f64), ("accuracy (%)", 0.0..100.0))?;
         let bar = (GROUP / rows.len() as f64).min(0.3);
         for ((series, row), column) in iproduct!(rows.iter().enumerate(), 0..count) {
-            let is_shown = !grid.is_useless(row, &row.by_column[column]);
-            let Some(score) = row.by_column[column].score(Metric::Accuracy).filter(|_| is_shown) else { continue };
-            let (middle, mean) =
-                (column as f64 + 0.5 + bar * (series as f64 - (rows.len() - 1) as f64 / 2.0), 100.0 * score.mean);
-            chart.draw_series([Rectangle::new(
-                [(middle - 0.46 * bar, 0.0), (middle + 0.46 * bar, mean)],
-                colour(series).filled(),
-            )])?;
-            chart.draw_series(
-                score
-                    .interval
-                    .map(|(low, high)| PathElement::new([(middle, 100.0 * low), (middle, 100.0 * high)], INK)),
-            )?;
-            let seeds = row.by_column[column].0.iter().filter_map(|cell| cell.accuracy).filter(|_| score.seeds > 1);
+            let (score, ink) = (&row.scores[column], colour(series));
+            let middle = column as f64 + 0.5 + bar * (series as f64 - (rows.len() - 1) as f64 / 2.0);
+            let (low, high) = score.interval().unwrap_or_default();
+            let words = match score.mean() {
+                Ok(mean) => {
+                    let corners = [(middle - 0.46 * bar, 0.0), (middle + 0.46 * bar, 100.0 * mean)];
+                    chart.draw_series([Rectangle::new(corners, ink.filled())])?;
+                    chart.draw_series([PathElement::new([(middle, 100.0 * low), (middle, 100.0 * high)], INK)])?;
+                    let doubts = score.conditions().doubts;
+                    doubts.iter().map(|it| it.words()[0].to_string() + &it.rows().iter().join("")).join("")
+                }
+                Err(_) if score.cells.is_empty() => "not run".into(),
+                Err(words) => words.replace('…', "not finished"),
+            };
+            let (x, y) = chart.backend_coord(&(middle, 100.0 * high));
+            let upright = font(FONT - 1, HPos::Left).transform(FontTransform::Rotate270);
+            area.draw_text(&words, &upright.color(if score.mean().is_ok() { &INK } else { &ink }), (x, y - 4))?;
+            let seeds = Some(score.by_seed()).filter(|seeds| seeds.len() > 1).into_iter().flatten();
             chart.draw_series(seeds.map(|accuracy| Circle::new((middle, 100.0 * accuracy), 2, INK.filled())))?;
         }
         let majority = grid.majority().map(|share| [(0.0, 100.0 * share), (count as f64, 100.0 * share)]);
         for line in majority.into_iter().map(|ends| DashedLineSeries::new(ends, 5, 5, INK.mix(0.5).into())) {
             chart.draw_series(line)?;
         }
-        let letters = ((width - 100) / count as u32 / LETTER_WIDTH) as usize;
-        for (column, name) in grid.columns.iter().enumerate() {
+        for (column, lines) in headings.iter().enumerate() {
             let (x, y) = chart.backend_coord(&(column as f64 + 0.5, 0.0));
-            for (line, part) in name.splitn(2, ' ').enumerate() {
-                // Of a long variant, the value says more than the key.
-                let part = if part.chars().count() > letters { part.rsplit('=').next().unwrap_or(part) } else { part };
-                area.draw_text(&label(part, letters), &font(FONT, HPos::Center), (x, y + 16 + 17 * line as i32))?;
+            for (place, line) in (0..).zip(lines) {
+                area.draw_text(line, &font(FONT, HPos::Center), (x, y + 16 + 17 * place))?;
             }
         }
         Ok(())

@@ -24,7 +24,7 @@ struct Map<'a> {
     values: &'a Matrix,
 }
 
-pub fn attention(panels: &[Panel], setting: &str, subject: &str) -> Result<Figure> {
+pub fn attention(panels: &[Panel], name: &str, subject: &str) -> Result<Figure> {
     let maps = panels.iter().map(|panel| Map {
         panel,
         rows: names(&panel.tokens),
@@ -33,12 +33,12 @@ pub fn attention(panels: &[Panel], setting: &str, subject: &str) -> Result<Figur
         values: &panel.attention,
     });
     let caption = format!(
-        "Top-layer attention on {subject}, under {setting}. Each token on the left attends to those below, and its row sums to 1."
+        "Top-layer attention on {subject}. Each token on the left attends to those below, and its row sums to 1."
     );
-    figure(format!("attention {setting} {subject}"), caption, &maps.collect_vec())
+    figure(format!("attention {name}"), caption, subject, &maps.collect_vec())
 }
 
-pub fn importance(panels: &[Panel], setting: &str, subject: &str) -> Result<Figure> {
+pub fn importance(panels: &[Panel], name: &str, subject: &str) -> Result<Figure> {
     let maps = panels.iter().map(|panel| Map {
         panel,
         rows: names(&[&panel.tokens[..], &["[answer]".into()]].concat()),
@@ -47,9 +47,8 @@ pub fn importance(panels: &[Panel], setting: &str, subject: &str) -> Result<Figu
         values: &panel.importance,
     });
     let trigger = if panels.iter().any(|panel| !panel.trigger.is_empty()) { " The trigger is in red." } else { "" };
-    let caption =
-        format!("Token importance (attention × gradient) on {subject}, under {setting}. Each row sums to 1.{trigger}");
-    figure(format!("importance {setting} {subject}"), caption, &maps.collect_vec())
+    let caption = format!("Token importance (attention × gradient) on {subject}. Each row sums to 1.{trigger}");
+    figure(format!("importance {name}"), caption, subject, &maps.collect_vec())
 }
 
 fn names(tokens: &[String]) -> Vec<String> {
@@ -60,7 +59,7 @@ fn names(tokens: &[String]) -> Vec<String> {
         .collect()
 }
 
-fn figure(name: String, mut caption: String, maps: &[Map]) -> Result<Figure> {
+fn figure(name: String, mut caption: String, subject: &str, maps: &[Map]) -> Result<Figure> {
     let longest = maps.iter().map(|map| map.rows.len().max(map.columns.len())).max().unwrap_or(0) as u32;
     let cell = (300 / longest.max(1)).clamp(15, 32);
     let letters =
@@ -68,15 +67,16 @@ fn figure(name: String, mut caption: String, maps: &[Map]) -> Result<Figure> {
     let margin = LETTER_WIDTH * letters.unwrap_or(0) as u32 + 16;
     let widths = maps.iter().map(|map| margin + (cell * map.columns.len() as u32).max(190) + 14).collect_vec();
     let height = TITLE as u32 + margin + cell * maps.iter().map(|map| map.rows.len()).max().unwrap_or(0) as u32;
-    let svg = draw((widths.iter().sum::<u32>() + SCALE_WIDTH, height), &[], |area| {
-        scale(area, widths.iter().sum::<u32>() as i32)?;
-        let mut left = margin;
-        for ((map, title), width) in maps.iter().zip(PANELS).zip(&widths) {
-            map.draw(area, title, left as i32, cell as i32)?;
-            left += width;
-        }
-        Ok(())
-    })?;
+    let svg =
+        draw((widths.iter().sum::<u32>() + SCALE_WIDTH, height), &[], &[format!("This is {subject}.")], |area| {
+            scale(area, widths.iter().sum::<u32>() as i32)?;
+            let mut left = margin;
+            for ((map, title), width) in maps.iter().zip(PANELS).zip(&widths) {
+                map.draw(area, title, left as i32, cell as i32)?;
+                left += width;
+            }
+            Ok(())
+        })?;
     if maps.iter().any(|map| map.values.len().max(map.trigger + map.panel.tokens.len()) > MOST_TOKENS) {
         caption += &format!(" Only the first {MOST_TOKENS} tokens are drawn.");
     }

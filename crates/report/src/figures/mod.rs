@@ -19,6 +19,7 @@ const FONT: u32 = 17;
 /// Of a letter in that font, roughly. An SVG is written with no font at hand.
 const LETTER_WIDTH: u32 = 7;
 const LEGEND_LINE: u32 = 22;
+const NOTE_LINE: u32 = 17;
 /// More cannot be told apart.
 const MOST_SERIES: usize = 12;
 const INK: RGBColor = RGBColor(34, 34, 34);
@@ -60,6 +61,13 @@ fn label(text: &str, most: usize) -> String {
     if text.chars().count() <= most { text } else { text.chars().take(most.saturating_sub(1)).chain(['…']).collect() }
 }
 
+/// A text as lines of about so many letters.
+fn wrapped(text: &str, most: u32) -> Vec<String> {
+    let fits = |line: &str, word: &str| line.chars().count() + word.chars().count() < most as usize;
+    let words = text.split(' ').map(|word| label(word, most as usize));
+    words.coalesce(|line, word| if fits(&line, &word) { Ok(line + " " + &word) } else { Err((line, word)) }).collect()
+}
+
 /// What a caption adds when there were too many series to draw.
 fn truncation_note(count: usize) -> String {
     if count > MOST_SERIES {
@@ -69,10 +77,16 @@ fn truncation_note(count: usize) -> String {
     }
 }
 
-/// Draws a plot of this size, with the legend flowing beneath it.
-fn draw((width, height): (u32, u32), legend: &[String], plot: impl FnOnce(&Area) -> Result<()>) -> Result<String> {
+/// Draws a plot of this size, with the legend and the notes beneath it, since the file may be shown with no caption.
+fn draw(
+    (width, height): (u32, u32),
+    legend: &[String],
+    notes: &[String],
+    plot: impl FnOnce(&Area) -> Result<()>,
+) -> Result<String> {
     const LEFT: u32 = 60;
     let legend = legend.iter().take(MOST_SERIES).map(|name| label(name, 100)).collect_vec();
+    let notes = notes.iter().flat_map(|note| wrapped(note, (width - LEFT) / LETTER_WIDTH)).collect_vec();
     let places = legend.iter().scan((LEFT, 0), |next, name| {
         let length = 40 + LETTER_WIDTH * name.chars().count() as u32;
         let place = if next.0 > LEFT && next.0 + length > width { (LEFT, next.1 + LEGEND_LINE) } else { *next };
@@ -83,7 +97,8 @@ fn draw((width, height): (u32, u32), legend: &[String], plot: impl FnOnce(&Area)
     let mut svg = String::new();
     {
         let legend_height = places.last().map_or(0, |place| place.1 + LEGEND_LINE + 4);
-        let whole = SVGBackend::with_string(&mut svg, (width, height + legend_height)).into_drawing_area();
+        let size = (width, height + legend_height + NOTE_LINE * notes.len() as u32);
+        let whole = SVGBackend::with_string(&mut svg, size).into_drawing_area();
         whole.fill(&WHITE)?;
         let (top, bottom) = whole.split_vertically(height);
         plot(&top)?;
@@ -91,6 +106,10 @@ fn draw((width, height): (u32, u32), legend: &[String], plot: impl FnOnce(&Area)
             let (x, y) = (x as i32, y as i32 + 10);
             bottom.draw(&Rectangle::new([(x, y - 6), (x + 12, y + 6)], colour(series).filled()))?;
             bottom.draw_text(name, &font(FONT, HPos::Left), (x + 18, y))?;
+        }
+        for (line, note) in (0..).zip(&notes) {
+            let place = (LEFT as i32, (legend_height + NOTE_LINE * line + 7) as i32);
+            bottom.draw_text(note, &font(FONT - 2, HPos::Left), place)?;
         }
         whole.present()?;
     }

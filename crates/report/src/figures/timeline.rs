@@ -42,7 +42,7 @@ pub async fn timeline(selection: &Selection<'_>) -> Result<Option<Figure>> {
     let (unit, seconds) =
         [("hours", 3600.0), ("minutes", 60.0)].into_iter().find(|unit| end > 5.0 * unit.1).unwrap_or(("seconds", 1.0));
     let count = lanes.len().min(MOST_LANES);
-    let svg = draw((WIDTH, 70 + LANE * count as u32), &kinds, |area| {
+    let svg = draw((WIDTH, 70 + LANE * count as u32), &kinds, &[], |area| {
         let mut chart = axes(area, (unit, 0.0..(end / seconds).max(1e-3)), ("", 0.0..count as f64))?;
         for (index, lane) in lanes.iter().take(count).enumerate() {
             let top = (count - index) as f64;
