@@ -156,7 +156,8 @@ impl Stored {
         ];
         cell.doubts.extend(doubts.into_iter().flatten());
         // An earlier prefixlab calls every undefended cell static, even in a variant that names another threat.
-        if let Some(pick) = cell.attack_picks.0.iter().find(|it| it.key == "threat" && cell.defence == UNDEFENDED) {
+        let is_undefended_search = cell.defence == UNDEFENDED && self.makes_queries == 1;
+        if let Some(pick) = cell.attack_picks.0.iter().find(|it| it.key == "threat" && is_undefended_search) {
             cell.threat = pick.value.clone();
         }
         self

@@ -18,7 +18,11 @@ impl Doubt {
     pub fn words(self) -> [&'static str; 3] {
         match self {
             Doubt::NothingToTry => ["#", "nothing to try", "the attack had no candidate for most of its rows"],
-            Doubt::Useless => ["!", "useless", "on clean rows it is not clearly better than the commonest label"],
+            Doubt::Useless => [
+                "!",
+                "useless",
+                "its clean accuracy is not clearly above the commonest label's; `results --long` has its numbers",
+            ],
             Doubt::OutOfQueries(_) => ["*", "out of queries", "so many rows count as right because the budget ran out"],
             Doubt::Undecided(_) => ["?", "undecided", "so many rows had too many texts to try, and count as wrong"],
             Doubt::Unconverged => ["§", "unconverged", "the trigger search was still improving; give it more `epochs`"],

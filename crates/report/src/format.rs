@@ -45,7 +45,8 @@ pub fn aligned(sheet: &Sheet) -> String {
             for column in entries.iter().positions(|entry| matches!(entry, Entry::Score(_))) {
                 rows[row + 1][column] = rows[row + 1][column].replacen(" (", "\n(", 1).replace("; ", ";\n");
                 let name = harmless(&sheet.columns[column], &[]);
-                rows[0][column] = rows[0][column].replacen(&name, &name.replace(' ', "\n"), 1);
+                let broken = if name.contains('=') { name.replace(' ', "\n") } else { name.replace(" (", "\n(") };
+                rows[0][column] = rows[0][column].replacen(&name, &broken, 1);
             }
         }
     }

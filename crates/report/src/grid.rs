@@ -123,7 +123,8 @@ impl Grid {
             list(|it| (it.has_searched_triggers == 1).then(|| it.attack.clone()))
                 .map(|list| format!("The test rows were held out from the search for triggers: {list}.")),
             (metric == Metric::Accuracy && self.cells().any(|cell| cell.role == "worst")).then(|| {
-                "A worst case is the rows that are right when clean and under every attack of its threat.".into()
+                "A worst case is the rows that are right when clean and under every attack that its threat allows."
+                    .into()
             }),
             (missing > 0).then(|| format!("… Not finished: {missing} of {all} cells; `prefixlab status` says why.")),
         ];

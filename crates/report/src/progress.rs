@@ -48,7 +48,7 @@ pub fn counts(sweep: &SweepStatus) -> String {
 
 /// Whether it is only a call of `prefixlab explain` that has ended.
 pub fn is_ended_explain(sweep: &SweepStatus) -> bool {
-    sweep.ended && sweep.sweep.contains('@')
+    sweep.ended && sweep.sweep.starts_with("explain:") && sweep.sweep.contains('@')
 }
 
 pub fn state_name(job: &JobStatus) -> String {

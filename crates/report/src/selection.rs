@@ -5,8 +5,8 @@ use itertools::Itertools;
 use prefixlab_coordinator::reader::Place;
 use prefixlab_coordinator::store::{IS_USERS_SWEEP, Table};
 use prefixlab_core::plan::CLEAN;
-use serde::de::DeserializeOwned;
-use serde_json::{Map, Value};
+use serde::de::{DeserializeOwned, value::MapDeserializer};
+use serde_json::Value;
 use std::collections::BTreeMap;
 
 pub const AXES: [&str; 7] = ["model", "task", "seed", "prefix", "attack", "defence", "variant"];
@@ -98,8 +98,8 @@ impl<'a> Selection<'a> {
     /// The rows as a type whose fields are the columns.
     pub async fn rows<T: DeserializeOwned>(&self, sql: &str) -> Result<Vec<T>> {
         let Table { columns, rows } = self.table(sql).await?;
-        let object = |row: Vec<Value>| Value::Object(Map::from_iter(columns.iter().cloned().zip(row)));
-        Ok(rows.into_iter().map(|row| serde_json::from_value(object(row))).try_collect()?)
+        let fields = |row: Vec<Value>| MapDeserializer::new(columns.iter().map(String::as_str).zip(row));
+        Ok(rows.into_iter().map(|row| T::deserialize(fields(row))).try_collect()?)
     }
 
     pub async fn column(&self, sql: &str) -> Result<Vec<String>> {

@@ -1,9 +1,11 @@
 //! A table, before it has a format.
 
+use crate::doubt::Doubt;
 use crate::score::{Conditions, Score};
 use itertools::Itertools;
 use prefixlab_coordinator::store::Table;
 use serde_json::Value;
+use std::borrow::Cow;
 
 /// Where one of these is the same in every row, it moves to the title.
 const COMMON: [&str; 5] = ["sweep", "model", "task", "seed", "device"];
@@ -89,17 +91,19 @@ impl Sheet {
     }
 
     /// The same for programs, with a column for each field of a score.
-    pub fn flattened(&self) -> Sheet {
+    pub fn flattened(&self) -> Cow<'_, Sheet> {
+        let Some(first) = self.rows.first().filter(|row| row.iter().any(|it| matches!(it, Entry::Score(_)))) else {
+            return Cow::Borrowed(self);
+        };
         let fields = |entry: &Entry| match entry {
             Entry::Score(score) => score.fields().map(|(suffix, value)| (suffix, value.into())).into(),
             other => vec![("", other.clone())],
         };
-        let names = self.columns.iter().enumerate().flat_map(|(place, name)| {
-            let first = self.rows.first().map_or("".into(), |row| row[place].clone());
-            fields(&first).into_iter().map(move |(suffix, _)| format!("{name}{suffix}"))
-        });
+        let names = self.columns.iter().zip(first);
+        let names =
+            names.flat_map(|(name, it)| fields(it).into_iter().map(move |(suffix, _)| format!("{name}{suffix}")));
         let rows = self.rows.iter().map(|row| row.iter().flat_map(fields).map(|(_, entry)| entry).collect());
-        Sheet { columns: names.collect(), rows: rows.collect(), ..Sheet::default() }
+        Cow::Owned(Sheet { columns: names.collect(), rows: rows.collect(), ..Sheet::default() })
     }
 
     /// Gives it a title, which takes over the columns of [`COMMON`] that never change, and drops empty columns.
@@ -144,6 +148,7 @@ impl Sheet {
         self.rows.iter().all(|row| match &row[column] {
             Entry::Score(_) => true,
             Entry::Marked(_) => false,
+            plain if [Doubt::NothingToTry, Doubt::Useless].iter().any(|it| it.name() == plain.text()) => true,
             plain => {
                 plain.text().trim_start_matches(['+', '-', '<']).chars().next().is_none_or(|it| it.is_ascii_digit())
             }

@@ -196,6 +196,26 @@ fn a_worst_case_has_the_budgets_and_doubts_of_the_attacks_that_it_covers() {
 }
 
 #[test]
+fn the_first_sweep_sets_no_budget() {
+    let project = Project::default();
+    project.expect(0, "init --model model --data train.jsonl");
+    let sweep = project.read("sweep.toml");
+    assert!(sweep.contains("\n[attacks.textbugger]") && !sweep.contains("\nmax_queries"), "{sweep}");
+}
+
+#[test]
+fn a_bundle_without_text_leaves_out_what_a_defence_made_of_it() {
+    let project = run("");
+    alter(&project, "UPDATE verdicts SET defended_text = 'defended'");
+    for (options, kept) in [("whole", 300), ("quiet --no-text", 0)] {
+        project.expect(0, &format!("export s --bundle {options}"));
+        let mut query = project.command(&format!("query --format csv --dir {}", &options[..5]));
+        let printed = Project::output(query.arg("SELECT count(defended_text) AS kept FROM predictions"));
+        assert_eq!(printed.out, format!("kept\n{kept}\n"));
+    }
+}
+
+#[test]
 fn seeds_that_cannot_differ_show_no_spread() {
     let project = Project::default();
     project.sweep("[prefixes.standard]\nlr = 1e-9\nmax_steps = 1");

@@ -182,3 +182,16 @@ fn every_query_in_the_docs_gives_rows_and_every_column_is_documented() {
         }
     }
 }
+
+#[test]
+fn every_stored_lab_has_todays_views_once_it_is_opened() {
+    let views = include_str!("../../../migrations/current/views.sql");
+    let labs = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/labs")).unwrap().map(|it| it.unwrap().path());
+    for lab in labs.filter(|path| path.is_dir()) {
+        let project = Project::default();
+        assert!(project.program("cp").arg("-r").arg(&lab).arg("lab").status().unwrap().success());
+        let found = project.query("SELECT sql || ';' FROM sqlite_schema WHERE type = 'view'");
+        let same = found.as_array().unwrap().iter().filter(|row| views.contains(row[0].as_str().unwrap())).count();
+        assert_eq!(same, views.matches("CREATE VIEW").count(), "{}: a changed view needs a migration", lab.display());
+    }
+}
