@@ -1,13 +1,12 @@
 //! Which of a lab's results the user has asked for.
 
-use crate::grid::Grid;
 use anyhow::{Result, bail};
 use itertools::Itertools;
 use prefixlab_coordinator::reader::Place;
 use prefixlab_coordinator::store::{IS_USERS_SWEEP, Table};
 use prefixlab_core::plan::CLEAN;
-use serde::de::DeserializeOwned;
-use serde_json::{Map, Value};
+use serde::de::{DeserializeOwned, value::MapDeserializer};
+use serde_json::Value;
 use std::collections::BTreeMap;
 
 pub const AXES: [&str; 7] = ["model", "task", "seed", "prefix", "attack", "defence", "variant"];
@@ -54,11 +53,15 @@ impl<'a> Selection<'a> {
         self.column(&format!("SELECT sweep || '@' || revision FROM sweeps WHERE {IS_USERS_SWEEP}")).await
     }
 
-    /// The same, for one grid's model and task.
-    pub fn of_grid(&self, grid: &Grid) -> Selection<'a> {
+    /// The same, for one model and task.
+    pub fn of_setting(&self, model: &str, task: &str) -> Selection<'a> {
         let mut narrower = self.clone();
-        narrower.filters.extend([("model", vec![grid.model.clone()]), ("task", vec![grid.task.clone()])]);
+        narrower.filters.extend([("model", vec![model.into()]), ("task", vec![task.into()])]);
         narrower
+    }
+
+    pub fn keeps(&self, axis: &str, value: &String) -> bool {
+        self.filters.get(axis).is_none_or(|kept| kept.contains(value))
     }
 
     /// Refuses a name that matches nothing, which would otherwise give an empty table without a word.
@@ -95,8 +98,8 @@ impl<'a> Selection<'a> {
     /// The rows as a type whose fields are the columns.
     pub async fn rows<T: DeserializeOwned>(&self, sql: &str) -> Result<Vec<T>> {
         let Table { columns, rows } = self.table(sql).await?;
-        let object = |row: Vec<Value>| Value::Object(Map::from_iter(columns.iter().cloned().zip(row)));
-        Ok(rows.into_iter().map(|row| serde_json::from_value(object(row))).try_collect()?)
+        let fields = |row: Vec<Value>| MapDeserializer::new(columns.iter().map(String::as_str).zip(row));
+        Ok(rows.into_iter().map(|row| T::deserialize(fields(row))).try_collect()?)
     }
 
     pub async fn column(&self, sql: &str) -> Result<Vec<String>> {

@@ -129,10 +129,15 @@ fn a_defence_that_answers_at_random_is_shown_as_useless() {
     assert!(line("coin").contains("useless") && !line("spellcheck").contains("useless"), "{grid}");
     assert!(project.expect(0, "results --defence coin").out.contains("useless"));
 
-    // A defence is not to blame for a prefix that is at chance itself.
+    // The rule is the same for a prefix that is at chance itself.
     project.edit("s.toml", "lr = 0.1", "lr = 1e-9");
-    assert!(!project.run().out.contains("useless"));
-    assert!(!project.expect(0, "results --defence coin").out.contains("useless"));
+    project.run();
+    let grid = project.expect(0, "results").out;
+    assert_eq!(
+        grid.lines().filter(|line| line.starts_with("standard") && line.contains("useless")).count(),
+        3,
+        "{grid}"
+    );
 }
 
 #[test]
