@@ -103,13 +103,14 @@ impl Runner {
         let (started, assignment) = (Instant::now(), &attempt.assignment);
         let (inputs, precision) = (named_from_wire(&assignment.inputs)?, assignment.precision.parse()?);
         let spec = spec::join(&assignment.spec, |name| inputs.get(name).copied().map(Input::Artifact))?;
-        let job =
-            serde_json::from_value::<AnyJob>(spec.clone()).ok().filter(|job| job.full_version() >= assignment.version);
+        let job = serde_json::from_value::<AnyJob>(spec.clone())
+            .ok()
+            .filter(|job| job.outline().full_version() >= assignment.version);
         let different_build =
             "this worker has another version of the job's method; install the same prefixlab everywhere";
         let job = job.ok_or_else(|| Mishap::Worker(different_build.into()))?;
         ensure!(
-            job.full_version() == assignment.version,
+            job.outline().full_version() == assignment.version,
             "an earlier prefixlab planned this job; submit the sweep again"
         );
         let models = ModelInput::all_in(&spec);
@@ -119,11 +120,11 @@ impl Runner {
             Employer::Coordinator { attempt, transfer: &self.transfer, allows_commands: self.allows_commands };
         let host = Host::new(employer, &self.loaded[..models.len()]);
         // The plan says what its jobs need, but only the job itself can be trusted on this.
-        if job.reaches_outside() {
+        if job.outline().reaches_outside {
             host.allow_outside()?;
         }
         let cx = Context::new(&host);
-        with_remedy(job.workload().map_or("take fewer rows", |it| it.memory_remedy()), || job.run(&cx))?;
+        with_remedy(job.outline().workload.map_or("take fewer rows", |it| it.memory_remedy()), || job.run(&cx))?;
         self.runtime.synchronize();
         let measures = host.measures(started);
         self.warning.take().into_iter().for_each(|warning| cx.warn(warning));

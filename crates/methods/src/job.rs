@@ -18,20 +18,25 @@ const ENGINE_VERSION: u32 = 1;
 
 /// One shard of a job. Its fields are its settings and its inputs, and so its identity.
 pub trait Job {
-    /// The `kind` column of the `timings` view.
-    fn kind(&self) -> &'static str;
-    /// Raise it when a change alters results, so that stored ones are not reused.
-    fn version(&self) -> u32;
-    /// Whether it runs a program, or calls an address, that the sweep names. A worker must have agreed to that.
-    fn reaches_outside(&self) -> bool;
-    /// What it asks of its model, from which its memory follows. `None` if it has no model.
-    fn workload(&self) -> Option<Workload<'_>>;
+    fn outline(&self) -> Outline<'_>;
     fn run(&self, cx: &Context) -> Result<()>;
 }
 
-impl dyn Job {
+/// What is known of a job before it runs. No field has a default, so no job can pass a check by oversight.
+pub struct Outline<'a> {
+    /// The `kind` column of the `timings` view.
+    pub kind: &'static str,
+    /// Raise it when a change alters results, so that stored ones are not reused.
+    pub version: u32,
+    /// Whether it runs a program, or calls an address, that the sweep names. A worker must have agreed to that.
+    pub reaches_outside: bool,
+    /// What it asks of its model, from which its memory follows. `None` if it has no model.
+    pub workload: Option<Workload<'a>>,
+}
+
+impl Outline<'_> {
     pub fn full_version(&self) -> u32 {
-        ENGINE_VERSION + self.version()
+        ENGINE_VERSION + self.version
     }
 }
 

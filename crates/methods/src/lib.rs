@@ -14,6 +14,7 @@ pub mod keys;
 pub mod model;
 pub mod planning;
 pub mod predict;
+mod prelude;
 pub mod program;
 pub mod scorer;
 pub mod search;

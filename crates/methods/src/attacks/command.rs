@@ -3,17 +3,9 @@
 //! The two sides take turns, so what shares a pack depends on the program alone and never on timing.
 
 use super::{Attack, Attacker, Request};
-use crate::job::Context;
-use crate::model::Victim;
-use crate::planning::{Site, cost::Effort, setting::Lengths};
+use crate::prelude::*;
 use crate::program::{CommandKeys, Running};
-use crate::search::pool::{Outcome, Pool};
-use anyhow::{Context as _, Result};
-use itertools::Itertools;
-use prefixlab_core::rows::{Scored, argmax};
-use prefixlab_core::task::PromptFormat;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use prefixlab_core::{rows::argmax, task::PromptFormat};
 use serde_json::{Map, Value, json};
 
 const LINES: &str = r#"{"queries": [{"row": 1, "text": "…"}]} or {"row": 1, "result": "…" or null}"#;

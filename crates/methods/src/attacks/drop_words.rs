@@ -1,16 +1,7 @@
 //! Deletes the words that matter most, one after another.
 
 use super::{Attack, Attacker, search};
-use crate::job::Context;
-use crate::model::Victim;
-use crate::planning::{cost::Effort, setting::Lengths};
-use crate::search::{driver::Oracle, pool::Outcome};
-use crate::text::words::{Draft, Layout};
-use anyhow::Result;
-use itertools::Itertools;
-use prefixlab_core::values::Count;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use crate::prelude::*;
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct DropWords {

@@ -1,17 +1,10 @@
 //! Attacked texts that the user has made elsewhere.
 
 use super::{Access, Attack, Attacker, Request, change};
-use crate::job::Context;
-use crate::model::Victim;
-use crate::planning::setting::{Lengths, Split, TaskData};
-use crate::planning::{Site, cost::Effort};
-use anyhow::{Context as _, Result, ensure};
+use crate::planning::setting::{Split, TaskData};
+use crate::prelude::*;
 use prefixlab_core::plan::Role;
-use prefixlab_core::rows::{Attacked, Example};
-use prefixlab_core::spec::Artifact;
 use prefixlab_data::labels::Classes;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 use std::{collections::HashMap, path::Path};
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]

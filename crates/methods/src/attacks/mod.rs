@@ -2,15 +2,9 @@
 //!
 //! A field that [`Attack::prepare`] fills in is hidden from sweep files with `#[schemars(skip)]`.
 
-use crate::job::Context;
-use crate::keys::{Keys, Properties, keys_of};
-use crate::model::Victim;
-use crate::planning::{Site, cost::Effort, rows::Rows, setting::Lengths};
-use crate::search::driver::{self, Oracle};
-use crate::search::pool::{Outcome, Pool};
-use anyhow::Result;
-use prefixlab_core::rows::{Attacked, Scored};
-use schemars::JsonSchema;
+use crate::planning::rows::Rows;
+use crate::prelude::*;
+use crate::search::driver;
 use serde::de::DeserializeOwned;
 
 methods! { AnyAttack: Attack;

@@ -1,16 +1,8 @@
 //! Probability-weighted word saliency (Ren et al., 2019).
 
 use super::{AnyAttack, Attack, Attacker, rebuilt::Rebuilt, search};
-use crate::job::Context;
-use crate::model::Victim;
-use crate::planning::{cost::Effort, setting::Lengths};
-use crate::search::{driver::Oracle, pool::Outcome};
-use crate::text::words::{Draft, Layout};
-use crate::text::{Profile, substitutes::Synonyms};
-use anyhow::Result;
-use itertools::Itertools;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use crate::prelude::*;
+use crate::text::substitutes::Synonyms;
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]

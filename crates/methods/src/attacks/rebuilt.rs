@@ -1,15 +1,7 @@
 //! The control for the `paper` profile: each text rebuilt from its tokens, with no edit.
 
 use super::{Access, Attack, Attacker, change};
-use crate::job::Context;
-use crate::keys::Properties;
-use crate::model::Victim;
-use crate::planning::{cost::Effort, setting::Lengths};
-use crate::text::words::{Draft, Layout};
-use anyhow::Result;
-use prefixlab_core::rows::Attacked;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use crate::prelude::*;
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Rebuilt {

@@ -1,22 +1,15 @@
 //! TextBugger in its black-box mode (Li et al., 2019).
 
 use super::{AnyAttack, Attack, Attacker, Request, rebuilt::Rebuilt, search};
-use crate::job::Context;
-use crate::model::{Bytes, Victim};
-use crate::planning::{Site, cost::Effort, setting::Lengths};
-use crate::search::driver::{Oracle, Verdict};
-use crate::search::pool::Outcome;
+use crate::model::Bytes;
+use crate::prelude::*;
+use crate::search::driver::Verdict;
 use crate::text::substitutes::{Substitutes, Synonyms};
-use crate::text::words::{Draft, Layout, letters};
-use crate::text::{Profile, spared::open_words};
-use anyhow::Result;
-use itertools::Itertools;
-use prefixlab_core::{random::Stream, spec::Artifact};
-use prefixlab_data::vectors::{self, WordVectors};
+use crate::text::{spared::open_words, words::letters};
+use prefixlab_core::random::Stream;
+use prefixlab_data::{vectors, vectors::WordVectors};
 use rand::RngExt;
 use rand::seq::{IndexedRandom, SliceRandom};
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 
 const SHORTEST_WORD: usize = 3;
 /// OpenAttack tells no smaller probabilities apart.

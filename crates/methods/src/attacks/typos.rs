@@ -1,21 +1,12 @@
 //! Random typos: DeepWordBug's edits (Gao et al., 2018), with no search and no sight of the victim.
 
 use super::{Access, Attack, Attacker, change};
-use crate::job::Context;
-use crate::model::Victim;
-use crate::planning::{cost::Effort, setting::Lengths};
+use crate::prelude::*;
 use crate::text::spared::open_words;
-use crate::text::words::{ALPHABET, Draft, Layout, letters};
-use anyhow::Result;
-use itertools::Itertools;
+use crate::text::words::{ALPHABET, letters};
 use prefixlab_core::random::{Stream, stream};
-use prefixlab_core::{
-    rows::{Attacked, Remark},
-    values::Share,
-};
+use prefixlab_core::rows::Remark;
 use rand::{RngExt, seq::IndexedRandom};
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 
 const SHORTEST_WORD: usize = 4;
 const MOST_TYPOS: usize = 30;

@@ -1,20 +1,12 @@
 //! VIPER (Eger et al., 2019): letters swapped at random for ones that look alike.
 
 use super::{Attack, Attacker, search};
-use crate::job::Context;
-use crate::model::Victim;
-use crate::planning::{cost::Effort, setting::Lengths};
-use crate::search::{driver::Oracle, pool::Outcome};
+use crate::prelude::*;
 use crate::text::look_alikes::{by_name, skeleton};
-use crate::text::words::{Draft, letters, tokens};
-use crate::text::{Profile, spared::addresses_and_names};
-use anyhow::Result;
-use itertools::Itertools;
+use crate::text::spared::addresses_and_names;
+use crate::text::words::{letters, tokens};
 use prefixlab_core::random::Stream;
-use prefixlab_core::values::{Count, Share};
 use rand::{RngExt, seq::IndexedRandom};
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
 
 /// The tokens that accents add for each token of a text.

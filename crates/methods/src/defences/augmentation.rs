@@ -3,17 +3,9 @@
 use super::{Acts, Defence, Part, Setup};
 use crate::attacks::typos::{Typos, mistype};
 use crate::attacks::{AnyAttack, Attack, pwws::Pwws, textbugger::TextBugger};
-use crate::job::{Context, Job, Output, Workload};
-use crate::model::{Victim, VictimInput};
-use crate::planning::{Site, cost, rows::SHARD_ROWS};
-use crate::scorer::{Query, Scorer};
-use crate::search::pool::{Pool, Target};
-use anyhow::Result;
-use itertools::Itertools;
-use prefixlab_core::rows::{Example, Scored, Status};
-use prefixlab_core::{sample::sample, spec::Artifact, values::Count};
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use crate::planning::rows::SHARD_ROWS;
+use crate::prelude::*;
+use prefixlab_core::sample::sample;
 
 const TYPO_COPIES: u64 = 4;
 
@@ -97,20 +89,14 @@ pub struct AttackTrainingRows {
 }
 
 impl Job for AttackTrainingRows {
-    fn kind(&self) -> &'static str {
-        "attack"
-    }
-
-    fn version(&self) -> u32 {
-        1 + self.attack.version()
-    }
-
-    fn reaches_outside(&self) -> bool {
-        self.attack.runs_a_program()
-    }
-
-    fn workload(&self) -> Option<Workload<'_>> {
-        Some(Workload::Scoring { searches: true, tuning: None })
+    fn outline(&self) -> Outline<'_> {
+        let workload = Some(Workload::Scoring { searches: true, tuning: None });
+        Outline {
+            kind: "attack",
+            version: 1 + self.attack.version(),
+            reaches_outside: self.attack.runs_a_program(),
+            workload,
+        }
     }
 
     fn run(&self, cx: &Context) -> Result<()> {
@@ -144,20 +130,8 @@ pub struct Augment {
 }
 
 impl Job for Augment {
-    fn kind(&self) -> &'static str {
-        "prepare"
-    }
-
-    fn version(&self) -> u32 {
-        1 + Typos::default().version()
-    }
-
-    fn reaches_outside(&self) -> bool {
-        false
-    }
-
-    fn workload(&self) -> Option<Workload<'_>> {
-        None
+    fn outline(&self) -> Outline<'_> {
+        Outline { kind: "prepare", version: 1 + Typos::default().version(), reaches_outside: false, workload: None }
     }
 
     fn run(&self, cx: &Context) -> Result<()> {

@@ -1,16 +1,11 @@
 //! The user's own defence: a program that is handed texts, and gives other texts or its own probabilities for them.
 
 use super::{Defence, Part, Setup, layer};
+use crate::prelude::*;
 use crate::program::{CommandKeys, Running};
-use crate::scorer::{Answer, Layer, Query, Scorer};
-use crate::{Progress, job::Context, model::Victim, planning::Site};
-use anyhow::{Context as _, Result, ensure};
-use itertools::Itertools;
 use prefixlab_core::random::{Stream, stream};
 use prefixlab_core::task::PromptFormat;
 use rand::RngExt;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 use serde_json::json;
 use std::cell::RefCell;
 

@@ -1,15 +1,10 @@
 //! The mean probabilities over views of a text that each lack some of its first tokens, where a trigger may stand.
 
 use super::{Acts, Defence, Part, Setup, layer, word_list::WordList};
-use crate::scorer::{Answer, Layer, Query, Scorer};
+use crate::prelude::*;
 use crate::text::vocabulary::{Vocabulary, is_english};
 use crate::text::{spared::as_written, words::tokens};
-use crate::{Progress, job::Context, keys::Keys, model::Victim, planning::Site};
-use anyhow::Result;
-use itertools::Itertools;
 use prefixlab_models::Tokenizer;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]

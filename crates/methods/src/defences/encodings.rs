@@ -1,16 +1,10 @@
 //! Robust encodings (Jones et al., 2020), with connected components as clusters.
 
 use super::{Defence, Part, Setup, layer, word_list::WordList};
-use crate::job::{Context, Job, Output, Workload};
-use crate::model::Victim;
-use crate::planning::{Site, shared_job_name};
+use crate::planning::shared_job_name;
+use crate::prelude::*;
 use crate::text::vocabulary::{Counts, Vocabulary};
-use crate::text::words::{ALPHABET, Draft, is_word, letters};
-use anyhow::{Context as _, Result, ensure};
-use itertools::Itertools;
-use prefixlab_core::spec::Artifact;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use crate::text::words::{ALPHABET, is_word, letters};
 use std::collections::{BTreeSet, HashMap};
 
 const MOST_WORDS: usize = 100_000;
@@ -68,20 +62,8 @@ pub struct ClusterWords {
 }
 
 impl Job for ClusterWords {
-    fn kind(&self) -> &'static str {
-        "prepare"
-    }
-
-    fn version(&self) -> u32 {
-        Encodings::default().version()
-    }
-
-    fn reaches_outside(&self) -> bool {
-        false
-    }
-
-    fn workload(&self) -> Option<Workload<'_>> {
-        None
+    fn outline(&self) -> Outline<'_> {
+        Outline { kind: "prepare", version: Encodings::default().version(), reaches_outside: false, workload: None }
     }
 
     fn run(&self, cx: &Context) -> Result<()> {

@@ -2,15 +2,9 @@
 
 use super::step_size::{Step, StepSize};
 use super::{Acts, Defence, Part, Setup, robust_prefix::RobustPrefix};
-use crate::job::{Context, Job, Output, Workload};
-use crate::keys::{Keys, Properties, keys_of};
-use crate::model::{Prefix, Victim, VictimInput};
-use crate::planning::{Site, cost};
-use crate::scorer::Query;
-use anyhow::Result;
-use prefixlab_core::{rows::Example, sample::sample, spec::Artifact, values::Count};
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use crate::model::Prefix;
+use crate::prelude::*;
+use prefixlab_core::sample::sample;
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct FixedRobustPrefix {
@@ -78,20 +72,9 @@ fn tuned() -> Output<Prefix> {
 }
 
 impl Job for TuneOnce {
-    fn kind(&self) -> &'static str {
-        "prepare"
-    }
-
-    fn version(&self) -> u32 {
-        1 + self.robust.version()
-    }
-
-    fn reaches_outside(&self) -> bool {
-        false
-    }
-
-    fn workload(&self) -> Option<Workload<'_>> {
-        Some(Workload::Tuning(self.robust.tuning, self.robust.collection.blocks.0))
+    fn outline(&self) -> Outline<'_> {
+        let workload = Some(Workload::Tuning(self.robust.tuning, self.robust.collection.blocks.0));
+        Outline { kind: "prepare", version: 1 + self.robust.version(), reaches_outside: false, workload }
     }
 
     fn run(&self, cx: &Context) -> Result<()> {

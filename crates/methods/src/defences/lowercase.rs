@@ -1,11 +1,7 @@
 //! Puts every text in lower case.
 
 use super::{Defence, Part, layer};
-use crate::job::Context;
-use crate::model::Victim;
-use anyhow::Result;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use crate::prelude::*;
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Lowercase {}

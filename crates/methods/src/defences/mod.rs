@@ -8,16 +8,11 @@ pub mod word_list;
 
 pub use stack::{Defended, Setup, Stack, Transform};
 
-use crate::job::{Context, ScoredShards};
-use crate::keys::{Keys, Properties, keys_of};
-use crate::model::{Manifold, Victim};
-use crate::planning::{Site, graph::Added};
-use crate::scorer::{Layer, tuner::Tuner};
-use anyhow::Result;
-use prefixlab_core::spec::Artifact;
+use crate::model::Manifold;
+use crate::planning::graph::Added;
+use crate::prelude::*;
+use crate::scorer::tuner::Tuner;
 use prefixlab_core::tuning::{Collection, Control, Tuning};
-use prefixlab_core::values::Count;
-use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use step_size::{Step, StepSize};
 

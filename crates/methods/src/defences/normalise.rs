@@ -1,13 +1,8 @@
 //! Back to plain letters.
 
 use super::{Defence, Part, layer};
-use crate::job::Context;
-use crate::model::Victim;
+use crate::prelude::*;
 use crate::text::look_alikes::{by_name, skeleton};
-use crate::text::words::Draft;
-use anyhow::Result;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 use std::{collections::HashMap, sync::LazyLock};
 use unicode_normalization::{UnicodeNormalization, char::is_combining_mark};
 

@@ -1,14 +1,10 @@
 //! Three defences that need no training and leave correct text as it is: against accents, typos and triggers.
 
-use super::{Acts, AnyDefence, Defence, Part, Setup, word_list::WordList};
-use super::{crop::Crop, normalise::Normalise, spellcheck::Spellcheck};
-use crate::job::Context;
-use crate::keys::{Keys, Properties, keys_of};
-use crate::{model::Victim, planning::Site};
-use anyhow::Result;
-use itertools::Itertools;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use super::{
+    Acts, AnyDefence, Defence, Part, Setup, crop::Crop, normalise::Normalise, spellcheck::Spellcheck,
+    word_list::WordList,
+};
+use crate::prelude::*;
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Recommended {

@@ -3,18 +3,12 @@
 
 use super::step_size::{Step, StepKeys, StepSize};
 use super::{Acts, AnyDefence, Defence, Part, Setup};
-use crate::job::{Context, Job, Output, Workload};
-use crate::keys::{Keys, Properties, keys_of};
-use crate::model::{Collected, Manifold, Victim, VictimInput, labelled};
-use crate::planning::{Site, cost, job_name};
+use crate::model::{Collected, Manifold, labelled};
+use crate::planning::job_name;
+use crate::prelude::*;
 use crate::scorer::tuner::Tuner;
-use anyhow::{Context as _, Result, ensure};
 use prefixlab_core::tuning::{CONTROL_SEEDS, Centre, Collection, Control, Tuning};
-use prefixlab_core::values::{Count, Share};
-use prefixlab_core::{rows::Example, spec::Artifact};
 use prefixlab_data::json::for_each_item;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 use std::io::{BufReader, Seek};
 use std::{fs::File, ops::ControlFlow};
 
@@ -172,20 +166,9 @@ fn manifold() -> Output<Manifold> {
 }
 
 impl Job for Collect {
-    fn kind(&self) -> &'static str {
-        "collect"
-    }
-
-    fn version(&self) -> u32 {
-        1
-    }
-
-    fn reaches_outside(&self) -> bool {
-        false
-    }
-
-    fn workload(&self) -> Option<Workload<'_>> {
-        Some(Workload::Collection { blocks: self.collection.blocks.0 })
+    fn outline(&self) -> Outline<'_> {
+        let workload = Some(Workload::Collection { blocks: self.collection.blocks.0 });
+        Outline { kind: "collect", version: 1, reaches_outside: false, workload }
     }
 
     fn run(&self, cx: &Context) -> Result<()> {

@@ -1,16 +1,9 @@
 //! Frequency-guided word substitution (Mozes et al., 2021): word attacks reach for rare synonyms, so swap them back.
 
 use super::{Defence, Part, Setup, layer, word_list::WordList};
-use crate::job::Context;
-use crate::model::Victim;
-use crate::planning::Site;
-use crate::text::vocabulary::Vocabulary;
-use crate::text::words::{Draft, NEGATION, tokens};
-use crate::text::{spared::as_written, substitutes::Synonyms};
-use anyhow::Result;
-use prefixlab_core::values::Count;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use crate::prelude::*;
+use crate::text::words::{NEGATION, tokens};
+use crate::text::{spared::as_written, substitutes::Synonyms, vocabulary::Vocabulary};
 
 /// Their Penn tags.
 const BASE_FORMS: [&str; 5] = ["NN", "VB", "VBP", "JJ", "RB"];

@@ -1,17 +1,10 @@
 //! A spelling corrector: a stand-in, with no context and no training, for Pruthi et al.'s word recogniser (2019).
 
-use super::normalise::without_accents;
-use super::{Defence, Part, Setup, layer, word_list::WordList};
-use crate::job::Context;
-use crate::model::Victim;
-use crate::planning::Site;
+use super::{Defence, Part, Setup, layer, normalise::without_accents, word_list::WordList};
+use crate::prelude::*;
 use crate::text::spared::as_written;
 use crate::text::vocabulary::{Vocabulary, is_english};
-use crate::text::words::{Draft, Layout, cased_like, is_stop_word, is_word, letters};
-use anyhow::Result;
-use itertools::Itertools;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use crate::text::words::{cased_like, is_stop_word, is_word, letters};
 use std::collections::{HashMap, HashSet};
 
 const SHORTEST_WORD: usize = 3;

@@ -1,19 +1,11 @@
 //! A prefix behind its defences, as it is planned and as it runs.
 
 use super::{Acts, AnyDefence, Part};
-use crate::Progress;
-use crate::job::{Context, Job, Output, Workload};
-use crate::model::{Victim, VictimInput};
-use crate::planning::{Site, cost, setting::Split};
-use crate::scorer::{Answer, Distinct, Echo, Layer, Query, Scorer, tuner::Tuner};
-use crate::search::pool::{Pool, Target};
-use anyhow::Result;
-use itertools::Itertools;
-use prefixlab_core::rows::{Example, Scored};
-use prefixlab_core::spec::Artifact;
+use crate::planning::setting::Split;
+use crate::prelude::*;
+use crate::scorer::{Distinct, Echo, tuner::Tuner};
 use prefixlab_core::tuning::{Collection, Tuning};
 use prefixlab_models::{ModelFacts, Tokenizer};
-use serde::{Deserialize, Serialize};
 
 /// The rows that are asked twice, to find out whether a program answers at random.
 const PROBED_ROWS: usize = 32;
@@ -32,10 +24,6 @@ impl From<VictimInput> for Stack {
 }
 
 impl Stack {
-    pub fn version(&self) -> u32 {
-        self.defences.iter().map(|defence| defence.version()).sum()
-    }
-
     pub fn runs_a_program(&self) -> bool {
         self.defences.iter().any(|defence| defence.runs_a_program())
     }
@@ -53,8 +41,12 @@ impl Stack {
         self.defences.len() > usize::from(self.tuning().is_some())
     }
 
-    pub fn workload(&self, searches: bool) -> Option<Workload<'_>> {
-        Some(Workload::Scoring { searches, tuning: self.tuning().map(|(tuning, it)| (tuning, it.blocks.0)) })
+    /// Of a job that puts rows to it, or with `searches` many texts for each.
+    pub fn outline(&self, kind: &'static str, version: u32, searches: bool) -> Outline<'_> {
+        let version = version + self.defences.iter().map(|defence| defence.version()).sum::<u32>();
+        let workload =
+            Some(Workload::Scoring { searches, tuning: self.tuning().map(|(tuning, it)| (tuning, it.blocks.0)) });
+        Outline { kind, version, reaches_outside: self.runs_a_program(), workload }
     }
 
     /// Of classifying one row.
@@ -211,20 +203,8 @@ pub struct Transform {
 }
 
 impl Job for Transform {
-    fn kind(&self) -> &'static str {
-        "prepare"
-    }
-
-    fn version(&self) -> u32 {
-        1 + self.stack.version()
-    }
-
-    fn reaches_outside(&self) -> bool {
-        self.stack.runs_a_program()
-    }
-
-    fn workload(&self) -> Option<Workload<'_>> {
-        self.stack.workload(false)
+    fn outline(&self) -> Outline<'_> {
+        self.stack.outline("prepare", 1, false)
     }
 
     fn run(&self, cx: &Context) -> Result<()> {

@@ -1,15 +1,7 @@
 //! The step size of test-time tuning, and its choice on dev rows.
 
-use crate::job::{Context, Job, Output, ScoredShards, Workload};
-use crate::keys::Keys;
-use anyhow::{Result, ensure};
-use itertools::Itertools;
-use prefixlab_core::rows::{Scored, accuracy};
-use prefixlab_core::spec::Artifact;
-use prefixlab_core::stats::mean;
-use prefixlab_core::values::{NonNegative, Share};
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use crate::prelude::*;
+use prefixlab_core::{rows::accuracy, stats::mean, values::NonNegative};
 
 const DEFAULT_GRID: [f64; 7] = [0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1];
 /// Accuracies are fractions of a row count, so anything finer is rounding.
@@ -113,20 +105,8 @@ pub fn chosen() -> Output<f64> {
 }
 
 impl Job for ChooseStep {
-    fn kind(&self) -> &'static str {
-        "choose"
-    }
-
-    fn version(&self) -> u32 {
-        1
-    }
-
-    fn reaches_outside(&self) -> bool {
-        false
-    }
-
-    fn workload(&self) -> Option<Workload<'_>> {
-        None
+    fn outline(&self) -> Outline<'_> {
+        Outline { kind: "choose", version: 1, reaches_outside: false, workload: None }
     }
 
     fn run(&self, cx: &Context) -> Result<()> {

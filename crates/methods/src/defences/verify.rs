@@ -2,19 +2,12 @@
 
 use super::encodings::{Encodings, typo_ball};
 use super::{Acts, AnyDefence, Certificate, Defence, Part, Stack};
-use crate::job::{Context, Job, ScoredShards, Workload};
-use crate::model::Victim;
-use crate::planning::{Site, cost::Effort, graph::Added, job_name};
-use crate::search::driver::{self, Oracle};
-use crate::search::pool::{Outcome, Pool, Target};
+use crate::planning::{graph::Added, job_name};
+use crate::prelude::*;
+use crate::search::driver;
 use crate::text::substitutes::Synonyms;
-use crate::text::words::{Draft, Layout, is_word, tokens};
+use crate::text::words::{is_word, tokens};
 use crate::verdicts::deliver;
-use anyhow::{Result, ensure};
-use itertools::Itertools;
-use prefixlab_core::values::Count;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 pub const MOST_TEXTS: u64 = 10_000;
@@ -104,20 +97,8 @@ pub struct Certify {
 }
 
 impl Job for Certify {
-    fn kind(&self) -> &'static str {
-        "attack"
-    }
-
-    fn version(&self) -> u32 {
-        Verify::default().version() + self.stack.version()
-    }
-
-    fn reaches_outside(&self) -> bool {
-        self.stack.runs_a_program()
-    }
-
-    fn workload(&self) -> Option<Workload<'_>> {
-        self.stack.workload(true)
+    fn outline(&self) -> Outline<'_> {
+        self.stack.outline("attack", Verify::default().version(), true)
     }
 
     fn run(&self, cx: &Context) -> Result<()> {

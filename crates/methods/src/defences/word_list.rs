@@ -1,12 +1,8 @@
 //! The words that a defence knows: those of the training rows, and any that the user lists.
 
-use crate::job::{Context, Job, Output, Workload};
-use crate::planning::{Site, shared_job_name};
+use crate::planning::shared_job_name;
+use crate::prelude::*;
 use crate::text::vocabulary::{Counts, Vocabulary, count_words};
-use anyhow::{Context as _, Result};
-use prefixlab_core::{rows::Example, spec::Artifact};
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct WordList {
@@ -44,20 +40,8 @@ fn counts() -> Output<Counts> {
 }
 
 impl Job for CountWords {
-    fn kind(&self) -> &'static str {
-        "prepare"
-    }
-
-    fn version(&self) -> u32 {
-        1
-    }
-
-    fn reaches_outside(&self) -> bool {
-        false
-    }
-
-    fn workload(&self) -> Option<Workload<'_>> {
-        None
+    fn outline(&self) -> Outline<'_> {
+        Outline { kind: "prepare", version: 1, reaches_outside: false, workload: None }
     }
 
     fn run(&self, cx: &Context) -> Result<()> {

@@ -1,13 +1,9 @@
 //! Classifies texts that are already made, clean or attacked.
 
 use crate::defences::Stack;
-use crate::job::{Context, Job, ScoredShards, Workload};
-use crate::scorer::{Query, Scorer, tuner::Shard};
+use crate::prelude::*;
+use crate::scorer::tuner::Shard;
 use crate::verdicts::deliver;
-use anyhow::Result;
-use itertools::Itertools;
-use prefixlab_core::rows::{Scored, Status};
-use serde::{Deserialize, Serialize};
 use std::collections::HashSet;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -23,20 +19,8 @@ pub struct Evaluate {
 }
 
 impl Job for Evaluate {
-    fn kind(&self) -> &'static str {
-        "evaluate"
-    }
-
-    fn version(&self) -> u32 {
-        1 + self.stack.version()
-    }
-
-    fn reaches_outside(&self) -> bool {
-        self.stack.runs_a_program()
-    }
-
-    fn workload(&self) -> Option<Workload<'_>> {
-        self.stack.workload(false)
+    fn outline(&self) -> Outline<'_> {
+        self.stack.outline("evaluate", 1, false)
     }
 
     fn run(&self, cx: &Context) -> Result<()> {

@@ -1,15 +1,11 @@
 //! Looks inside the model, on the rows of a cell: the paper's maps of attention and importance.
 
 use crate::defences::Stack;
-use crate::job::{Context, Job, ScoredShards, Workload};
-use crate::model::Victim;
-use crate::scorer::{Query, tuner::Tuner};
-use anyhow::{Context as _, Result, ensure};
-use itertools::Itertools;
-use prefixlab_core::behaviour::{self, Explanation, Matrix, Panel, Subject, rescaled};
-use prefixlab_core::rows::{Attacked, Example, Scored, Status, argmax};
+use crate::prelude::*;
+use crate::scorer::tuner::Tuner;
+use prefixlab_core::behaviour::{Explanation, Matrix, Panel, Subject, rescaled};
+use prefixlab_core::{behaviour, rows::argmax};
 use prefixlab_models::Encoded;
-use serde::{Deserialize, Serialize};
 
 /// Stands for the place of a typed text, which is in no file.
 const TYPED: u32 = 0;
@@ -25,20 +21,8 @@ pub struct Explain {
 }
 
 impl Job for Explain {
-    fn kind(&self) -> &'static str {
-        "explain"
-    }
-
-    fn version(&self) -> u32 {
-        1 + self.stack.version()
-    }
-
-    fn reaches_outside(&self) -> bool {
-        self.stack.runs_a_program()
-    }
-
-    fn workload(&self) -> Option<Workload<'_>> {
-        self.stack.workload(false)
+    fn outline(&self) -> Outline<'_> {
+        self.stack.outline("explain", 1, false)
     }
 
     fn run(&self, cx: &Context) -> Result<()> {

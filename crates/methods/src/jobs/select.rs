@@ -2,12 +2,9 @@
 
 use super::train::prefix;
 use crate::defences::step_size::first_best;
-use crate::job::{Context, Job, Workload};
 use crate::model::Prefix;
-use anyhow::Result;
-use itertools::Itertools;
-use prefixlab_core::{spec::Artifact, stats::mean};
-use serde::{Deserialize, Serialize};
+use crate::prelude::*;
+use prefixlab_core::stats::mean;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Select {
@@ -16,20 +13,8 @@ pub struct Select {
 }
 
 impl Job for Select {
-    fn kind(&self) -> &'static str {
-        "select"
-    }
-
-    fn version(&self) -> u32 {
-        1
-    }
-
-    fn reaches_outside(&self) -> bool {
-        false
-    }
-
-    fn workload(&self) -> Option<Workload<'_>> {
-        None
+    fn outline(&self) -> Outline<'_> {
+        Outline { kind: "select", version: 1, reaches_outside: false, workload: None }
     }
 
     fn run(&self, cx: &Context) -> Result<()> {

@@ -1,14 +1,10 @@
 //! Training prefixes, and timing their steps.
 
-use crate::job::{Context, Job, Output, Workload};
 use crate::model::{ModelInput, Prefix, TrainedPrefix, labelled};
-use anyhow::{Context as _, Result};
-use itertools::Itertools;
-use prefixlab_core::records::TrainingRecord;
+use crate::prelude::*;
 use prefixlab_core::training::{Member, Training};
-use prefixlab_core::{digest::Digest, rows::Example, spec::Artifact, stats::wilson, task::PromptFormat};
+use prefixlab_core::{digest::Digest, records::TrainingRecord, stats::is_at_chance, task::PromptFormat};
 use prefixlab_models::{Labelled, Prompter};
-use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
 
 /// An accuracy this far above the commonest label's looks learnt, even where the dev rows are too few to be sure.
@@ -37,20 +33,9 @@ pub fn snapshot(member: usize, step: usize) -> Output<Prefix> {
 }
 
 impl Job for Train {
-    fn kind(&self) -> &'static str {
-        "train"
-    }
-
-    fn version(&self) -> u32 {
-        1
-    }
-
-    fn reaches_outside(&self) -> bool {
-        false
-    }
-
-    fn workload(&self) -> Option<Workload<'_>> {
-        Some(Workload::Training(&self.members))
+    fn outline(&self) -> Outline<'_> {
+        let workload = Some(Workload::Training(&self.members));
+        Outline { kind: "train", version: 1, reaches_outside: false, workload }
     }
 
     fn run(&self, cx: &Context) -> Result<()> {
@@ -88,7 +73,7 @@ fn doubts(member: &Member, accuracy: f64, train: &[Labelled], dev: &[Labelled]) 
         100.0 * accuracy,
         100.0 * majority
     );
-    let chance = (wilson(accuracy * rows, rows).0 <= majority).then(|| {
+    let chance = is_at_chance(accuracy, rows, majority).then(|| {
         if accuracy >= (majority + CLEARLY_ABOVE).min(1.0) {
             return format!("{prefix} has {found}, but so few rows cannot tell that from chance; give more dev rows");
         }
@@ -113,20 +98,9 @@ pub struct Time {
 }
 
 impl Job for Time {
-    fn kind(&self) -> &'static str {
-        "time"
-    }
-
-    fn version(&self) -> u32 {
-        1
-    }
-
-    fn reaches_outside(&self) -> bool {
-        false
-    }
-
-    fn workload(&self) -> Option<Workload<'_>> {
-        Some(Workload::Timing(&self.trainings, &self.device))
+    fn outline(&self) -> Outline<'_> {
+        let workload = Some(Workload::Timing(&self.trainings, &self.device));
+        Outline { kind: "time", version: 1, reaches_outside: false, workload }
     }
 
     fn run(&self, cx: &Context) -> Result<()> {

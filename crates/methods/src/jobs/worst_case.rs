@@ -1,10 +1,7 @@
 //! For each row that every cell has: its first wrong prediction, or else its clean one.
 
-use crate::job::{Context, Job, ScoredShards, Workload};
+use crate::prelude::*;
 use crate::verdicts::verdict;
-use anyhow::Result;
-use itertools::Itertools;
-use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct WorstCase {
@@ -14,20 +11,8 @@ pub struct WorstCase {
 }
 
 impl Job for WorstCase {
-    fn kind(&self) -> &'static str {
-        "evaluate"
-    }
-
-    fn version(&self) -> u32 {
-        1
-    }
-
-    fn reaches_outside(&self) -> bool {
-        false
-    }
-
-    fn workload(&self) -> Option<Workload<'_>> {
-        None
+    fn outline(&self) -> Outline<'_> {
+        Outline { kind: "evaluate", version: 1, reaches_outside: false, workload: None }
     }
 
     fn run(&self, cx: &Context) -> Result<()> {

@@ -44,12 +44,12 @@ impl Added {
 }
 
 /// A job as the coordinator sees it, but for its name, needs and cost.
-pub fn node<J: Job + Listed + Serialize + 'static>(job: &J) -> Result<Node> {
+pub fn node<J: Job + Listed + Serialize>(job: &J) -> Result<Node> {
     let mut tagged = serde_json::to_value(job)?;
     tagged["job"] = J::NAME.into();
-    let ((spec, inputs), version) = (spec::split(tagged)?, (job as &dyn Job).full_version());
-    let needs = Needs { commands: job.reaches_outside(), ..Needs::default() };
-    Ok(Node { kind: job.kind().into(), version, spec, inputs, needs, ..Node::default() })
+    let ((spec, inputs), outline) = (spec::split(tagged)?, job.outline());
+    let needs = Needs { commands: outline.reaches_outside, ..Needs::default() };
+    Ok(Node { kind: outline.kind.into(), version: outline.full_version(), spec, inputs, needs, ..Node::default() })
 }
 
 impl Graph {
@@ -99,7 +99,7 @@ impl Graph {
     }
 
     /// Each shard comes with its cost.
-    pub fn add<J: Job + Listed + Serialize + 'static>(
+    pub fn add<J: Job + Listed + Serialize>(
         &mut self,
         name: String,
         setting: &Setting,
@@ -111,7 +111,8 @@ impl Graph {
         ensure!(first + shards.len() <= MAX_NODES, "the sweep has more than {MAX_NODES} jobs; split it into several");
         for (shard, (job, cost)) in shards.into_iter().enumerate() {
             let node = node(&job)?;
-            let needs = job.workload().map_or_else(Needs::default, |workload| super::needs::of(setting, &workload));
+            let needs =
+                job.outline().workload.map_or_else(Needs::default, |workload| super::needs::of(setting, &workload));
             let needs = Needs { commands: node.needs.commands, ..needs };
             self.plan.nodes.push(Node { job: name.clone(), shard, needs, cost, ..node });
         }
@@ -119,7 +120,7 @@ impl Graph {
     }
 
     /// A job of one shard that several others may ask for.
-    pub fn add_once<J: Job + Listed + Serialize + 'static>(
+    pub fn add_once<J: Job + Listed + Serialize>(
         &mut self,
         name: String,
         setting: &Setting,

@@ -53,7 +53,7 @@ impl Site<'_> {
     }
 
     /// Adds a job of one shard, unless the graph has the same one.
-    pub fn add_once<J: Job + Listed + Serialize + 'static>(
+    pub fn add_once<J: Job + Listed + Serialize>(
         &mut self,
         kind: &str,
         last: &str,

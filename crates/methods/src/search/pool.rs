@@ -69,7 +69,8 @@ impl<'a> Pool<'a> {
 
     /// Charges each row for the queries of its earlier searches.
     pub fn having_spent(mut self, queries: impl IntoIterator<Item = usize>) -> Pool<'a> {
-        self.accounts.iter_mut().zip(queries).for_each(|(account, spent)| account.queries += spent);
+        let most = self.target.max_queries.unwrap_or(usize::MAX);
+        self.accounts.iter_mut().zip(queries).for_each(|(account, spent)| account.queries = most.min(1 + spent));
         self
     }
 

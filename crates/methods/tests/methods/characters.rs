@@ -68,8 +68,8 @@ fn addresses_and_names_are_left_alone_outside_the_papers_profile() {
     for (text, kept) in [
         ("See https://example.com/great/deal for more.", "https://example.com/great/deal"),
         ("Write to awful@example.com about it.", "awful@example.com"),
-        ("Thanks to Jack Smith and @Rose.", "Jack Smith"),
-        ("many thanks to @Rose", "@Rose"),
+        ("A good movie by Jack Smith and @Rose.", "Jack Smith"),
+        ("a good movie by @Rose", "@Rose"),
         ("Bob Brown sent it late.", "Bob Brown"),
     ] {
         let p = |other: &str| if other.contains(kept) { 0.9 } else { 0.1 };

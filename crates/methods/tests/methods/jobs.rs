@@ -108,7 +108,9 @@ fn no_program_starts_on_a_worker_that_has_not_agreed() {
         (MockWorker::new(by_words), json!({ "command": ["true"], "files": [], "hashes": [], "timeout": 1 }));
     let attack = json!({ "method": "command", "command": "true", "program": program });
     let job = worker.attack(&worker.stack(json!([])), &attack, &worker.rows(&["superb story"]), &Vec::new());
-    assert!(job.reaches_outside() && worker.run::<()>(&job).unwrap_err().to_string().contains("--allow-commands"));
+    assert!(
+        job.outline().reaches_outside && worker.run::<()>(&job).unwrap_err().to_string().contains("--allow-commands")
+    );
 }
 
 #[test]

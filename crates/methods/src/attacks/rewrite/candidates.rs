@@ -2,14 +2,10 @@
 
 use super::served::{Served, Server};
 use super::{filters, prompts, rules};
-use crate::job::{Context, Job, Output, Workload};
+use crate::prelude::*;
 use crate::text::substitutes::Synonyms;
-use anyhow::{Result, ensure};
-use itertools::Itertools;
 use prefixlab_core::records::{Candidates, Rejection};
-use prefixlab_core::{rows::Example, spec::Artifact, values::Share};
 use prefixlab_data::candidates::MAX_CANDIDATES;
-use serde::{Deserialize, Serialize};
 use std::iter::once;
 
 /// Where the rewrites of a text come from, and how they are checked.
@@ -51,20 +47,14 @@ pub fn candidates() -> Output<Vec<Candidates>> {
 }
 
 impl Job for WriteCandidates {
-    fn kind(&self) -> &'static str {
-        "rewrite"
-    }
-
-    fn version(&self) -> u32 {
-        1
-    }
-
-    fn reaches_outside(&self) -> bool {
-        matches!(self.rewriting.source, RewriteSource::Model(_)) || self.rewriting.embeddings.is_some()
-    }
-
-    fn workload(&self) -> Option<Workload<'_>> {
-        None
+    fn outline(&self) -> Outline<'_> {
+        Outline {
+            kind: "rewrite",
+            version: 1,
+            reaches_outside: matches!(self.rewriting.source, RewriteSource::Model(_))
+                || self.rewriting.embeddings.is_some(),
+            workload: None,
+        }
     }
 
     fn run(&self, cx: &Context) -> Result<()> {

@@ -7,16 +7,10 @@ pub mod rules;
 mod served;
 
 use super::{Attack, Attacker, Request, search};
-use crate::job::Context;
-use crate::keys::{Keys, Properties, keys_of};
-use crate::model::Victim;
-use crate::planning::{Site, cost::Effort, setting::Lengths, shared_job_name};
-use crate::search::{driver::Oracle, pool::Outcome};
-use anyhow::Result;
+use crate::planning::shared_job_name;
+use crate::prelude::*;
 use candidates::{Embeddings, RewriteSource, Rewriting, WriteCandidates};
-use prefixlab_core::{plan::Role, records::Candidates, spec::Artifact, values::Share};
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use prefixlab_core::{plan::Role, records::Candidates};
 use served::Served;
 use std::collections::HashMap;
 

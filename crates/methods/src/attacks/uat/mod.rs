@@ -3,23 +3,12 @@
 pub mod search;
 
 use super::{Access, AnyAttack, Attack, Attacker, Request};
-use crate::job::Context;
-use crate::keys::{Keys, Properties, keys_of};
-use crate::model::Victim;
-use crate::planning::cost::{self, Effort};
-use crate::planning::setting::{Lengths, Split};
-use crate::planning::{Site, job_name};
-use crate::scorer::Query;
-use crate::search::pool::Pool;
-use crate::text::Profile;
-use anyhow::{Context as _, Result, ensure};
-use itertools::Itertools;
-use prefixlab_core::rows::{Attacked, Example, Position, Remark, Scored, Status, argmax};
-use prefixlab_core::{random::stream, records, sample::sample, spec::Artifact, values::Count};
+use crate::planning::{job_name, setting::Split};
+use crate::prelude::*;
+use prefixlab_core::rows::{Position, Remark, argmax};
+use prefixlab_core::{random::stream, records, sample::sample};
 use rand::seq::IndexedRandom;
-use schemars::JsonSchema;
 use search::{FindTrigger, Found, TriggerSearch};
-use serde::{Deserialize, Serialize};
 use std::{cell::Cell, collections::BTreeMap};
 
 /// The most rows on which the places of a trigger are compared.

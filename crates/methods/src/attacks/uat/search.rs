@@ -1,15 +1,11 @@
 //! The job that finds one class's trigger: a beam search over HotFlip's candidates.
 
-use crate::job::{Context, Job, Output, Workload};
-use crate::model::{Victim, VictimInput, labelled};
-use crate::text::Profile;
-use anyhow::{Result, ensure};
-use itertools::Itertools;
-use prefixlab_core::{random::stream, rows::Example, spec::Artifact, training::Loss};
+use crate::model::labelled;
+use crate::prelude::*;
+use prefixlab_core::{random::stream, training::Loss};
 use prefixlab_models::Labelled;
 use rand::seq::SliceRandom;
-use serde::{Deserialize, Serialize};
-use std::collections::{HashMap, hash_map::Entry};
+use std::{collections::HashMap, collections::hash_map::Entry};
 
 pub type Trigger = Vec<u32>;
 
@@ -49,20 +45,9 @@ pub fn found() -> Output<Found> {
 }
 
 impl Job for FindTrigger {
-    fn kind(&self) -> &'static str {
-        "attack"
-    }
-
-    fn version(&self) -> u32 {
-        1
-    }
-
-    fn reaches_outside(&self) -> bool {
-        false
-    }
-
-    fn workload(&self) -> Option<Workload<'_>> {
-        Some(Workload::Gradients { batch: self.search.batch })
+    fn outline(&self) -> Outline<'_> {
+        let workload = Some(Workload::Gradients { batch: self.search.batch });
+        Outline { kind: "attack", version: 1, reaches_outside: false, workload }
     }
 
     fn run(&self, cx: &Context) -> Result<()> {

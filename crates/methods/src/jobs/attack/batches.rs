@@ -5,11 +5,8 @@
 //! defence's verdict on all its rows at once, and the prefix for the next round.
 
 use super::{Adversary, Mean, judged};
-use crate::Progress;
-use crate::scorer::{Answer, Query, Scorer, tuner::Tuner};
-use anyhow::{Result, ensure};
-use itertools::Itertools;
-use prefixlab_core::rows::Scored;
+use crate::prelude::*;
+use crate::scorer::tuner::Tuner;
 use std::{cell::RefCell, collections::HashMap};
 
 const ROUNDS: usize = 6;

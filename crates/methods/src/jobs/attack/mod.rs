@@ -2,17 +2,11 @@
 
 mod batches;
 
-use crate::Progress;
 use crate::attacks::{Access, AnyAttack, Attacker};
 use crate::defences::{Defended, Stack};
-use crate::job::{Context, Job, ScoredShards, Workload};
-use crate::scorer::{Answer, Query, Scorer, tuner::Shard};
-use crate::search::pool::Target;
+use crate::prelude::*;
+use crate::scorer::tuner::Shard;
 use crate::verdicts::deliver;
-use anyhow::Result;
-use itertools::Itertools;
-use prefixlab_core::rows::{Scored, Status};
-use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
 
 /// A defence that answers at random is attacked by the mean of so many answers.
@@ -34,20 +28,9 @@ pub struct AttackRows {
 }
 
 impl Job for AttackRows {
-    fn kind(&self) -> &'static str {
-        "attack"
-    }
-
-    fn version(&self) -> u32 {
-        1 + self.stack.version() + self.attack.version()
-    }
-
-    fn reaches_outside(&self) -> bool {
-        self.stack.runs_a_program() || self.attack.runs_a_program()
-    }
-
-    fn workload(&self) -> Option<Workload<'_>> {
-        self.stack.workload(true)
+    fn outline(&self) -> Outline<'_> {
+        let outline = self.stack.outline("attack", 1 + self.attack.version(), true);
+        Outline { reaches_outside: outline.reaches_outside || self.attack.runs_a_program(), ..outline }
     }
 
     fn run(&self, cx: &Context) -> Result<()> {
