@@ -3,7 +3,6 @@
 use crate::crew::{CANNOT_LOAD, Crew, worker_program};
 use crate::signals::Stop;
 use anyhow::{Context, Result, bail};
-use prefixlab_core::note;
 use prefixlab_proto::keeper::{BUSY, Exit, IDLE};
 use std::fs::File;
 use std::os::unix::process::ExitStatusExt;
@@ -50,8 +49,7 @@ impl Fleet {
         let program = worker_program()?;
         let (stopping, mut keepers) = (watch::Sender::new(false), JoinSet::new());
         let busy = watch::Sender::new(vec![false; crew.devices.len()]);
-        let job =
-            std::env::var("SLURM_JOB_ID").map_or(String::new(), |id| prefixlab_coordinator::slurm::name_part(&id));
+        let job = std::env::var("SLURM_JOB_ID").map_or(String::new(), |id| crate::slurm::name_part(&id));
         for (index, device) in crew.devices.iter().enumerate() {
             let name = format!(
                 "{}{job}/{}/{:06x}",
@@ -107,7 +105,7 @@ impl Fleet {
         while let Some(kept) = self.keepers.join_next().await {
             if let Err(error) = kept? {
                 if !self.keepers.is_empty() {
-                    note!("{error:#}; the other workers go on");
+                    tracing::warn!("{error:#}; the other workers go on");
                 }
                 outcome = Err(error);
             }
@@ -148,7 +146,7 @@ impl Keeper {
             {
                 bail!("the worker {} cannot work; it {how}", self.name);
             }
-            note!("the worker {} {how}; starting it again", self.name);
+            tracing::warn!("the worker {} {how}; starting it again", self.name);
             crash = Some(how);
             let pause = LONGEST_PAUSE.min(Duration::from_millis(10 << own_deaths));
             if tokio::time::timeout(pause, self.stopping.wait_for(|stopping| *stopping)).await.is_ok() {

@@ -18,6 +18,7 @@ mod remedies;
 mod run;
 mod serve;
 mod signals;
+mod slurm;
 mod stored;
 mod tables;
 mod trained;
@@ -41,6 +42,7 @@ const BAD_INPUT: u8 = 2;
 
 #[tokio::main]
 async fn main() -> ExitCode {
+    prefixlab_core::log::start();
     match execute(Arguments::parse()).await {
         Ok(Ending::Done) => ExitCode::SUCCESS,
         Ok(Ending::JobFailed) => ExitCode::FAILURE,

@@ -18,7 +18,7 @@ const SHOWN_PER_STATE: usize = 12;
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
 pub async fn status(place: &Place, sweep: &str, watch: bool, format: Format) -> Result<()> {
-    let (mut status, mut watcher, mut shown) = (known_status(place, sweep).await?, Watcher::new(place), String::new());
+    let (mut status, watcher, mut shown) = (known_status(place, sweep).await?, Watcher::new(place), String::new());
     loop {
         let text = match format {
             Format::Table => describe_lab(&status, place.access_file().is_some()),
@@ -44,7 +44,7 @@ pub async fn logs(place: &Place, sweep: &str, job: &str, follow: bool) -> Result
     let sql = "
         SELECT line, at, job, shard, attempt, text FROM logs
         WHERE line > CAST(?1 AS INTEGER) AND ?2 IN ('', sweep) AND instr(job, ?3) GROUP BY line ORDER BY line";
-    let (mut status, mut watcher, mut last) = (known_status(place, sweep).await?, Watcher::new(place), 0);
+    let (mut status, watcher, mut last) = (known_status(place, sweep).await?, Watcher::new(place), 0);
     loop {
         for row in place.query(sql, &[&last.to_string(), sweep, job]).await?.rows {
             let (line, at, job, shard, attempt, text): (u64, String, String, u64, u64, String) =

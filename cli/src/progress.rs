@@ -1,15 +1,16 @@
 //! Follows a sweep to its end: bars on a terminal, and plain lines in a pipe or a log.
 
 use anyhow::{Result, bail};
+use backon::{ConstantBuilder, Retryable};
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 use prefixlab_coordinator::reader::Place;
-use prefixlab_core::note;
+use prefixlab_core::{log::LastWarning, note};
 use prefixlab_proto::job_status::State;
 use prefixlab_proto::{Client, JobStatus, LabStatus, Revision, SweepName, SweepStatus, describe, is_refusal};
 use prefixlab_report::format::{duration, harmless};
 use prefixlab_report::progress::{Pace, share_done};
-use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
+use std::{cell::Cell, collections::BTreeMap};
 
 const POLL: Duration = Duration::from_millis(200);
 const QUIET_LINE: Duration = Duration::from_secs(30);
@@ -19,43 +20,34 @@ const BAR_STEPS: u64 = 1000;
 /// Asks a coordinator for its status again and again, through its restarts.
 pub struct Watcher<'a> {
     place: &'a Place,
-    client: Option<Client>,
-    last_complaint: String,
+    client: Cell<Option<Client>>,
 }
 
 impl<'a> Watcher<'a> {
     pub fn new(place: &'a Place) -> Watcher<'a> {
-        Watcher { place, client: None, last_complaint: String::new() }
+        Watcher { place, client: Cell::new(None) }
     }
 
-    pub async fn status(&mut self, sweep: &str) -> Result<LabStatus> {
-        loop {
-            match self.ask(sweep).await {
-                Err(error) if !is_refusal(&error) => {
-                    if std::mem::replace(&mut self.last_complaint, describe(&error)) != self.last_complaint {
-                        note!("waiting: {}", self.last_complaint);
-                    }
-                    tokio::time::sleep(POLL).await;
-                }
-                answer => return answer,
-            }
-        }
+    pub async fn status(&self, sweep: &str) -> Result<LabStatus> {
+        let (pauses, mut last) = (ConstantBuilder::new().with_delay(POLL).without_max_times(), LastWarning::default());
+        let asking = (|| self.ask(sweep)).retry(pauses).when(|error| !is_refusal(error));
+        asking.notify(|error, _| _ = last.warn(&format!("waiting: {}", describe(error)))).await
     }
 
-    async fn ask(&mut self, sweep: &str) -> Result<LabStatus> {
+    async fn ask(&self, sweep: &str) -> Result<LabStatus> {
         // A `run` stops its coordinator as soon as its sweep has ended.
         if self.place.access_file().is_none() {
             return self.place.status(sweep).await;
         }
         let client = if let Some(client) = self.client.take() { client } else { self.place.connect().await? };
         let status = client.rpc().status(SweepName { sweep: sweep.into() }).await?.into_inner();
-        self.client = Some(client);
+        self.client.set(Some(client));
         Ok(status)
     }
 }
 
 pub async fn follow(place: &Place, revision: &Revision) -> Result<SweepStatus> {
-    let (mut watcher, mut display, started) = (Watcher::new(place), Display::new()?, Instant::now());
+    let (watcher, mut display, started) = (Watcher::new(place), Display::new()?, Instant::now());
     loop {
         let Some(status) =
             watcher.status(&revision.sweep).await?.sweeps.pop().filter(|it| it.revision == revision.number)

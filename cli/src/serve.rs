@@ -5,11 +5,11 @@ use crate::arguments::{PageOptions, ServeOptions, SlurmOptions, WorkerOptions};
 use crate::crew::Crew;
 use crate::fleet::Fleet;
 use crate::signals::Stop;
+use crate::slurm::Pool;
 use anyhow::{Context, Result, bail};
 use prefixlab_coordinator::lab::{Lab, Tenure};
 use prefixlab_coordinator::reader::Place;
 use prefixlab_coordinator::server::{Options, Server};
-use prefixlab_coordinator::slurm::Pool;
 use prefixlab_core::note;
 use prefixlab_proto::{Access, SweepName, describe};
 use std::path::{PathBuf, absolute};
@@ -100,7 +100,7 @@ pub async fn slurm(place: &Place, options: SlurmOptions) -> Result<Ending> {
                 };
             }
             Ok(status) => pool.adjust(&status).await,
-            Err(error) => note!("waiting for the coordinator: {}", describe(&error)),
+            Err(error) => tracing::warn!("waiting for the coordinator: {}", describe(&error)),
         }
         if tokio::time::timeout(options.poll, stop.requested()).await.is_ok() {
             break Ending::Done;

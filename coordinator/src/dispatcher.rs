@@ -9,7 +9,6 @@ use crate::store::{self, Revision, Store, Table, Write};
 use anyhow::Result;
 use prefixlab_core::artifacts::Artifacts;
 use prefixlab_core::digest::Digest;
-use prefixlab_core::note;
 use prefixlab_core::plan::Plan;
 use prefixlab_proto::{LabStatus, Sql, ToWorker, to_worker::Message};
 use std::collections::HashMap;
@@ -296,7 +295,10 @@ impl Dispatcher {
         if let Ok(mut known) = self.trouble.lock()
             && *known != trouble
         {
-            note!("{}", trouble.as_deref().unwrap_or("the database can be written again"));
+            match &trouble {
+                Some(trouble) => tracing::error!("{trouble}"),
+                None => tracing::info!("the database can be written again"),
+            }
             *known = trouble;
         }
     }

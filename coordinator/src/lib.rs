@@ -12,5 +12,4 @@ pub mod reader;
 pub mod scheduler;
 pub mod server;
 mod service;
-pub mod slurm;
 pub mod store;

@@ -2,75 +2,59 @@
 
 use crate::link::{Event, Events, die};
 use anyhow::{Context, Result};
-use prefixlab_core::note;
+use backon::{BackoffBuilder, ExponentialBuilder};
+use prefixlab_core::log::LastWarning;
 use prefixlab_proto::{Access, Client, describe, is_refusal, keeper::Exit, to_worker::Message};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
-const FIRST_PAUSE: Duration = Duration::from_millis(100);
+/// Jitter adds up to as much again, so that a fleet does not come back all at once.
+const PAUSES: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(50))
+    .with_max_delay(Duration::from_millis(500))
+    .with_jitter()
+    .without_max_times();
 
-struct Dialler {
-    clients: watch::Sender<Option<Client>>,
-    events: Events,
-    pause: Duration,
-    /// A quarter of a lease, so that a restarted coordinator is found before it gives the job away.
-    longest_pause: Duration,
-    last_complaint: String,
-}
-
-pub async fn keep_connected(access_file: PathBuf, clients: watch::Sender<Option<Client>>, events: Events) {
-    let mut dialler = Dialler {
-        clients,
-        events,
-        pause: FIRST_PAUSE,
-        longest_pause: Duration::from_secs(1),
-        last_complaint: String::new(),
-    };
+pub async fn keep_connected(file: PathBuf, clients: watch::Sender<Option<Client>>, events: Events) {
+    let (mut pauses, mut last) = (PAUSES.build(), LastWarning::default());
     loop {
-        let ended = dialler.connect_and_listen(&access_file).await;
-        let _ = dialler.events.send(Event::Closed);
-        match ended {
-            Err(error) if is_refusal(&error) => {
-                die(
-                    Exit::Refused,
-                    &format!("the coordinator of {} refused it: {}", access_file.display(), describe(&error)),
-                );
+        // At most a quarter of a lease, so that a restarted coordinator is found before it gives the job away.
+        let joined =
+            |lease: Duration| (pauses, last) = (PAUSES.with_max_delay(lease / 8).build(), LastWarning::default());
+        let ended = connect_and_listen(&file, &clients, &events, joined).await;
+        let _ = events.send(Event::Closed);
+        if let Err(error) = ended {
+            if is_refusal(&error) {
+                die(Exit::Refused, &format!("the coordinator of {} refused it: {}", file.display(), describe(&error)));
             }
-            Err(error) if describe(&error) != dialler.last_complaint => {
-                dialler.last_complaint = describe(&error);
-                note!("waiting for the coordinator: {}", dialler.last_complaint);
-            }
-            _ => {}
+            last.warn(&format!("waiting for the coordinator: {}", describe(&error)));
         }
-        // Spread out, so that a fleet does not come back all at once.
-        tokio::time::sleep(dialler.pause.mul_f64(rand::random_range(0.5..1.0))).await;
-        dialler.pause = dialler.longest_pause.min(2 * dialler.pause);
+        tokio::time::sleep(pauses.next().unwrap_or_default()).await;
     }
 }
 
-impl Dialler {
-    /// The file is read each time, since a coordinator may have moved.
-    async fn connect_and_listen(&mut self, access_file: &Path) -> Result<()> {
-        let access = Access::read(access_file)?;
-        self.longest_pause = access.lease() / 4;
-        let client = Client::connect(&access).await?;
-        let (line, outgoing) = mpsc::unbounded_channel();
-        let _ = self.events.send(Event::Dialled { line, lease: access.lease() });
-        let mut orders = client.rpc().work(UnboundedReceiverStream::new(outgoing)).await?.into_inner();
-        self.clients.send_replace(Some(client));
-        while let Some(order) =
-            orders.message().await.with_context(|| format!("the link to {} broke", access.address))?
-        {
-            if let Some(Message::Welcome(_)) = order.message {
-                note!("joined the coordinator at {}", access.address);
-                (self.pause, self.last_complaint) = (FIRST_PAUSE, String::new());
-            }
-            if let Some(order) = order.message {
-                let _ = self.events.send(Event::Order(order));
-            }
+/// The access file is read each time, since a coordinator may have moved. `joined` is told the lease.
+async fn connect_and_listen(
+    file: &Path,
+    clients: &watch::Sender<Option<Client>>,
+    events: &Events,
+    mut joined: impl FnMut(Duration),
+) -> Result<()> {
+    let access = Access::read(file)?;
+    let client = Client::connect(&access).await?;
+    let (line, outgoing) = mpsc::unbounded_channel();
+    let _ = events.send(Event::Dialled { line, lease: access.lease() });
+    let mut orders = client.rpc().work(UnboundedReceiverStream::new(outgoing)).await?.into_inner();
+    clients.send_replace(Some(client));
+    while let Some(order) = orders.message().await.with_context(|| format!("the link to {} broke", access.address))? {
+        let Some(order) = order.message else { continue };
+        if let Message::Welcome(_) = order {
+            tracing::info!("joined the coordinator at {}", access.address);
+            joined(access.lease());
         }
-        Ok(())
+        let _ = events.send(Event::Order(order));
     }
+    Ok(())
 }

@@ -1,7 +1,6 @@
 //! The worker's side of the protocol: what it holds, what it still has to say, and when it leaves.
 
 use crate::attempt::Attempt;
-use prefixlab_core::note;
 use prefixlab_proto::from_worker::Message;
 use prefixlab_proto::keeper::{BUSY, Exit, IDLE};
 use prefixlab_proto::to_worker::Message as Order;
@@ -42,7 +41,7 @@ pub enum Event {
 
 /// Ends the process, and tells its keeper why.
 pub fn die(how: Exit, why: &str) -> ! {
-    note!("error: {why}");
+    tracing::error!("{why}");
     tell_keeper(why);
     exit(how)
 }

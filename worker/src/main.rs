@@ -21,6 +21,7 @@ mod transfer;
 
 use anyhow::Result;
 use clap::Parser;
+use prefixlab_core::precision::Precision;
 use prefixlab_devices::{Device, Slot};
 use prefixlab_engine::thrown::{Thrown, caught};
 use prefixlab_engine::{backend::Reference, runtime::Runtime};
@@ -29,8 +30,24 @@ use std::path::PathBuf;
 
 /// Runs prefixlab's jobs on one device. Start it with `prefixlab worker`.
 #[derive(Parser)]
-#[command(version)]
+#[command(version, args_conflicts_with_subcommands = true, arg_required_else_help = true)]
 struct Arguments {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    options: Option<Options>,
+}
+
+/// `prefixlab predict`, `doctor` and a dry run need libtorch too, but no coordinator.
+#[derive(clap::Subcommand)]
+enum Command {
+    Predict { request: String },
+    Probe { device: Slot },
+    Speed { threads: usize, precision: Precision },
+}
+
+#[derive(clap::Args)]
+struct Options {
     #[arg(long)]
     access: PathBuf,
     #[arg(long)]
@@ -49,25 +66,25 @@ struct Arguments {
 }
 
 fn main() {
-    // `predict`, `doctor` and a dry run need libtorch too, but no coordinator.
-    let errand = match &std::env::args().skip(1).collect::<Vec<_>>()[..] {
-        [name, request] if name == "predict" => Some(caught(|| predict::serve(request))),
-        [name, device] if name == "probe" => Some(caught(|| probe::check(device))),
-        [name, threads, precision] if name == "speed" => Some(probe::speed(threads, precision)),
-        _ => None,
-    };
-    if let Some(done) = errand {
+    prefixlab_core::log::start();
+    let Arguments { command, options } = Arguments::parse();
+    if let Some(command) = command {
+        let done = caught(|| match &command {
+            Command::Predict { request } => predict::serve(request),
+            Command::Probe { device } => probe::check(*device),
+            Command::Speed { threads, precision } => probe::speed(*threads, *precision),
+        });
         std::process::exit(done.map_err(|error| prefixlab_core::note!("{}", describe(&error))).map_or(1, |()| 0));
     }
-    if let Err(error) = serve(Arguments::parse()) {
+    if let Some(Err(error)) = options.map(serve) {
         // A GPU that is too full even to start on may have room later.
         let is_full = error.downcast_ref().is_some_and(Thrown::is_out_of_memory);
         link::die(if is_full { Exit::Unfit } else { Exit::Refused }, &describe(&error));
     }
 }
 
-fn serve(arguments: Arguments) -> Result<()> {
-    let Arguments { access, cache, device, threads, name, allow_commands, crash } = arguments;
+fn serve(options: Options) -> Result<()> {
+    let Options { access, cache, device, threads, name, allow_commands, crash } = options;
     let device = Device::at(device)?;
     let mut runtime = Runtime::start(&device, threads)?;
     if crash.as_ref().is_some_and(|how| how.contains(loaded::FAILED_CHECK)) {

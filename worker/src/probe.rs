@@ -2,6 +2,7 @@
 
 use crate::loaded::FAILED_CHECK;
 use anyhow::{Context, Result, ensure};
+use prefixlab_core::precision::Precision;
 use prefixlab_devices::{Device, Slot};
 use prefixlab_engine::runtime::{Runtime, libtorch_folder};
 use prefixlab_engine::tensors::{download, upload};
@@ -9,8 +10,8 @@ use prefixlab_engine::{model::Model, self_check, thrown::caught};
 use prefixlab_models::{Checkpoint, Config, tiny::Tiny};
 
 /// Prints libtorch's version and folder, or for a GPU how its fast back end fared in the workers' own check.
-pub fn check(slot: &str) -> Result<()> {
-    let device = Device::at(slot.parse()?)?;
+pub fn check(slot: Slot) -> Result<()> {
+    let device = Device::at(slot)?;
     let runtime = Runtime::start(&device, 1)?;
     let matrix = upload(&[1f32, 2.0, 3.0, 4.0], runtime.device).view([2, 2]);
     ensure!(download::<f32>(&matrix.f_matmul(&matrix)?) == [7.0, 10.0, 15.0, 22.0], "a matrix product came out wrong");
@@ -43,8 +44,8 @@ fn largest_difference(device: &Device, runtime: Runtime) -> Result<f64> {
 }
 
 /// Prints the CPU's operations per second.
-pub fn speed(threads: &str, precision: &str) -> Result<()> {
-    let runtime = Runtime::start(&Device::at(Slot::Cpu)?, threads.parse()?)?;
-    println!("{}", runtime.product_speed(precision.parse()?));
+pub fn speed(threads: usize, precision: Precision) -> Result<()> {
+    let runtime = Runtime::start(&Device::at(Slot::Cpu)?, threads)?;
+    println!("{}", runtime.product_speed(precision));
     Ok(())
 }

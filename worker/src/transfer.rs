@@ -2,16 +2,17 @@
 
 use crate::attempt::Attempt;
 use anyhow::{Result, anyhow};
+use backon::{BlockingRetryable, ConstantBuilder};
 use prefixlab_core::artifacts::Artifacts;
 use prefixlab_core::digest::Digest;
-use prefixlab_core::note;
+use prefixlab_core::log::LastWarning;
 use prefixlab_proto::{Client, describe};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use tokio::sync::watch;
 use tonic::{Code, Status};
 
-const PAUSE: Duration = Duration::from_millis(250);
+const PAUSES: ConstantBuilder = ConstantBuilder::new().with_delay(Duration::from_millis(250)).without_max_times();
 /// Other workers may share the cache, so only a partial file this old is taken for a leftover.
 const ABANDONED: Duration = Duration::from_secs(3600);
 const SMALLEST_MODEL_BYTES: u64 = 16 << 20;
@@ -86,24 +87,20 @@ impl Transfer {
 
     /// Outlasts a broken link, a restarting coordinator and its full disk, so that finished work is not thrown away.
     fn persist(&self, attempt: &Attempt, call: impl AsyncFn(&Client) -> Result<()>) -> Result<()> {
-        let mut last_complaint = String::new();
-        loop {
+        let once = || {
             attempt.advance_unless_aborted(attempt.progress())?;
-            let client = self.client.borrow().clone();
-            let outcome = client.map(|client| self.network.block_on(call(&client)));
-            attempt.set_stalled(!matches!(outcome, Some(Ok(()))));
-            match outcome {
-                Some(Ok(())) => return Ok(()),
-                Some(Err(error)) if !may_pass(&error) => return Err(error),
-                Some(Err(error)) if describe(&error) != last_complaint => {
-                    last_complaint = describe(&error);
-                    note!("a transfer waits: {last_complaint}");
-                    attempt.log(format!("a transfer waits: {last_complaint}"));
-                }
-                _ => {}
+            let client = self.client.borrow().clone().ok_or_else(|| Status::unavailable("not connected yet"))?;
+            self.network.block_on(call(&client)).inspect(|()| attempt.set_stalled(false))
+        };
+        let mut last = LastWarning::default();
+        let waits = |error: &anyhow::Error, _| {
+            attempt.set_stalled(true);
+            let text = format!("a transfer waits: {}", describe(error));
+            if last.warn(&text) {
+                attempt.log(text);
             }
-            std::thread::sleep(PAUSE);
-        }
+        };
+        once.retry(PAUSES).when(may_pass).notify(waits).call()
     }
 }
 

@@ -5,7 +5,6 @@ use crate::scheduler::{Admission, History, Past};
 use anyhow::{Context, Result};
 use prefixlab_core::artifacts::Artifacts;
 use prefixlab_core::digest::Digest;
-use prefixlab_core::note;
 use prefixlab_core::plan::Plan;
 use sqlx::{query_as, query_scalar};
 use std::sync::Arc;
@@ -74,7 +73,7 @@ impl Store {
                     priority: *priority,
                     cancelled,
                 }),
-                Err(error) => note!("the sweep `{sweep}` is left out until it is submitted again: {error:#}"),
+                Err(error) => tracing::warn!("the sweep `{sweep}` is left out until it is submitted again: {error:#}"),
             }
         }
         Ok(past)

@@ -1,12 +1,12 @@
 //! Keeps as many workers in a Slurm queue as there are jobs to run, up to a limit.
 
 use anyhow::{Context, Result, bail, ensure};
-use prefixlab_core::note;
 use prefixlab_proto::LabStatus;
 use std::collections::BTreeMap;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 use tokio::{io::AsyncWriteExt, process::Command};
+use tracing::{info, warn};
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 /// Time for a worker to save a checkpoint before its allocation ends. Slurm may send it up to a minute early.
@@ -103,7 +103,7 @@ impl Pool {
             let id =
                 reply.lines().last().and_then(|line| line.split(';').next()).filter(|id| id.parse::<u64>().is_ok());
             let id = id.with_context(|| format!("sbatch gave no job id, but {reply:?}"))?;
-            note!("submitted Slurm job {id}");
+            info!("submitted Slurm job {id}");
             self.jobs.insert(id.into(), Job { is_pending: true, ..Job::default() });
         }
         Ok(())
@@ -123,7 +123,7 @@ impl Pool {
                     let is_held = state.contains("launch failed");
                     self.jobs.insert(id, Job { is_pending: state.starts_with("PENDING"), is_held, ..job });
                 }
-                None if job.has_worked || !is_work_waiting => note!("Slurm job {id} has ended"),
+                None if job.has_worked || !is_work_waiting => info!("Slurm job {id} has ended"),
                 None => self.back_off(&format!(
                     "Slurm job {id} ended without taking a job; see logs/slurm-{id}.log and `prefixlab status`"
                 )),
@@ -138,7 +138,7 @@ impl Pool {
             slurm("scancel", &ids, "")
                 .await
                 .with_context(|| format!("Slurm jobs {} may still be queued", ids.join(" ")))?;
-            note!("cancelled Slurm jobs {}", ids.join(" "));
+            info!("cancelled Slurm jobs {}", ids.join(" "));
             self.jobs.retain(|id, _| !ids.contains(id));
         }
         Ok(())
@@ -147,7 +147,7 @@ impl Pool {
     fn back_off(&mut self, reason: &str) {
         self.pause = LONGEST_PAUSE.min(2 * self.pause);
         self.paused_until = Instant::now() + self.pause;
-        note!("{reason}; submitting nothing for {:.1?}", self.pause);
+        warn!("{reason}; submitting nothing for {:.1?}", self.pause);
     }
 }
 
