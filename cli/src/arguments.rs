@@ -1,6 +1,7 @@
 use clap::{Args, Parser, Subcommand, value_parser};
 use encoding_rs::Encoding;
-use prefixlab_coordinator::{lab::Lab, reader::Place, scheduler::Limits};
+use prefixlab_coordinator::{reader::Place, scheduler::Limits};
+use prefixlab_core::lab::Lab;
 use prefixlab_data::columns::Column;
 use prefixlab_devices::Slot;
 use prefixlab_report::{format::Format, grid::Metric, selection::Selection};

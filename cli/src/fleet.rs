@@ -4,6 +4,7 @@ use crate::crew::{CANNOT_LOAD, Crew, worker_program};
 use crate::signals::Stop;
 use anyhow::{Context, Result, bail};
 use prefixlab_proto::keeper::{BUSY, Exit, IDLE};
+use rustix::process::{Pid, Signal, getpid, getppid, kill_process, set_parent_process_death_signal};
 use std::fs::File;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
@@ -169,14 +170,13 @@ impl Keeper {
             let file = File::options().create(true).append(true).open(log);
             command.stderr(file.with_context(|| format!("cannot write {}", log.display()))?);
         }
-        let parent = std::process::id();
-        // SAFETY: both calls are safe between fork and exec.
-        unsafe {
-            command.pre_exec(move || {
-                libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
-                if libc::getppid() as u32 == parent { Ok(()) } else { Err(std::io::ErrorKind::NotFound.into()) }
-            });
-        }
+        let parent = getpid();
+        let die_with_parent = move || {
+            set_parent_process_death_signal(Some(Signal::KILL))?;
+            if getppid() == Some(parent) { Ok(()) } else { Err(std::io::ErrorKind::NotFound.into()) }
+        };
+        // SAFETY: both of its calls are safe between fork and exec.
+        unsafe { command.pre_exec(die_with_parent) };
         let mut child = command.spawn().with_context(|| format!("cannot start {}", self.program.display()))?;
         let mut lines = BufReader::new(child.stdout.take().context("the worker has no output")?).lines();
         let (mut took_a_job, mut last_words, mut is_signalled) = (false, None, false);
@@ -192,10 +192,8 @@ impl Keeper {
                 },
                 _ = self.stopping.wait_for(|stopping| *stopping), if !is_signalled => {
                     is_signalled = true;
-                    if let Some(id) = child.id() {
-                        // SAFETY: the child has not been reaped, so the id is still its own.
-                        unsafe { libc::kill(id as i32, libc::SIGTERM) };
-                    }
+                    // The child has not been reaped, so the id is still its own.
+                    _ = child.id().and_then(|id| Pid::from_raw(id as i32)).map(|id| kill_process(id, Signal::TERM));
                 }
             }
         }

@@ -9,10 +9,10 @@ use crate::serve::{open_page, own_lab};
 use crate::signals::Stop;
 use crate::{Ending, dry_run, monitor, progress, tables};
 use anyhow::Result;
-use prefixlab_coordinator::lab::{Lab, Tenure};
 use prefixlab_coordinator::reader::Place;
 use prefixlab_coordinator::scheduler::Limits;
 use prefixlab_coordinator::server::{Options, Server};
+use prefixlab_core::lab::{Lab, Tenure};
 use prefixlab_core::note;
 use prefixlab_proto::{Client, Revision, SweepName, SweepStatus};
 

@@ -7,9 +7,9 @@ use crate::fleet::Fleet;
 use crate::signals::Stop;
 use crate::slurm::Pool;
 use anyhow::{Context, Result, bail};
-use prefixlab_coordinator::lab::{Lab, Tenure};
 use prefixlab_coordinator::reader::Place;
 use prefixlab_coordinator::server::{Options, Server};
+use prefixlab_core::lab::{Lab, Tenure};
 use prefixlab_core::note;
 use prefixlab_proto::{Access, SweepName, describe};
 use std::path::{PathBuf, absolute};
@@ -76,7 +76,7 @@ pub async fn slurm(place: &Place, options: SlurmOptions) -> Result<Ending> {
             "the coordinator listens on loopback, so only workers on this node can join; restart it with --listen 0.0.0.0:PORT"
         );
     }
-    let logs = access_file.with_file_name("logs");
+    let logs = Lab::around(&access_file).logs();
     std::fs::create_dir_all(&logs).with_context(|| format!("cannot create {}", logs.display()))?;
     let text = |path: &std::path::Path| path.to_str().map(String::from).context("Slurm needs paths that are UTF-8");
     let mut worker = vec![

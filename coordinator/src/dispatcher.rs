@@ -3,12 +3,12 @@
 //! It takes all the commands that are waiting, commits their effects in one transaction, and only then lets anyone
 //! hear of them. Under load, one sync to disk thus serves many results.
 
-use crate::lab::{Lab, Tenure};
 use crate::scheduler::{Admission, AttemptId, Effect, Event, Limits, Order, Scheduler};
 use crate::store::{self, Revision, Store, Table, Write};
 use anyhow::Result;
 use prefixlab_core::artifacts::Artifacts;
 use prefixlab_core::digest::Digest;
+use prefixlab_core::lab::{Lab, Tenure};
 use prefixlab_core::plan::Plan;
 use prefixlab_proto::{LabStatus, Sql, ToWorker, to_worker::Message};
 use std::collections::HashMap;

@@ -1,8 +1,8 @@
 //! A coordinator's certificate, key and token.
 
-use crate::lab::{Lab, Tenure};
 use anyhow::Result;
 use prefixlab_core::digest::Digest;
+use prefixlab_core::lab::{Lab, Tenure};
 use prefixlab_proto::{Access, SERVER_NAME, write_private};
 use std::fs;
 

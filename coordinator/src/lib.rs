@@ -7,7 +7,6 @@
 mod dispatcher;
 pub mod gc;
 mod identity;
-pub mod lab;
 pub mod reader;
 pub mod scheduler;
 pub mod server;

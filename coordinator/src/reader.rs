@@ -1,10 +1,10 @@
 //! Reads a lab, with or without its coordinator.
 
 use crate::gc;
-use crate::lab::Lab;
 use crate::scheduler::{Limits, Scheduler};
 use crate::store::{Store, Table};
 use anyhow::{Context, Result};
+use prefixlab_core::lab::Lab;
 use prefixlab_proto::{Access, Client, Collected, GcOptions, LabStatus, Sql, SweepName};
 use std::path::PathBuf;
 

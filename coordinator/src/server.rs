@@ -2,11 +2,11 @@
 
 use crate::dispatcher::{Dispatcher, Handle};
 use crate::identity::Identity;
-use crate::lab::{Lab, LabLock, Tenure};
 use crate::scheduler::Limits;
 use crate::service::Service;
 use crate::store::Store;
 use anyhow::{Context, Result};
+use prefixlab_core::lab::{Lab, LabLock, Tenure};
 use prefixlab_proto::coordinator_server::CoordinatorServer;
 use prefixlab_proto::{Access, DESCRIPTORS};
 use std::net::SocketAddr;

@@ -55,7 +55,7 @@ impl Process {
     }
 
     pub fn peak_memory_bytes(&self) -> u64 {
-        prefixlab_devices::proc_bytes(&format!("/proc/{}/status", self.id()), "VmHWM").unwrap()
+        1024 * procfs::process::Process::new(self.id() as i32).unwrap().status().unwrap().vmhwm.unwrap()
     }
 }
 
@@ -71,19 +71,12 @@ impl Drop for Process {
 
 /// Zombies included.
 pub fn children(parent: u32) -> Vec<u32> {
-    let ids = fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-    ids.filter(|&id| stat(id).is_some_and(|(_, of)| of == parent)).collect()
+    let all = procfs::process::all_processes().unwrap().filter_map(|process| process.ok()?.stat().ok());
+    all.filter(|stat| stat.ppid as u32 == parent).map(|stat| stat.pid as u32).collect()
 }
 
 pub fn is_alive(id: u32) -> bool {
-    stat(id).is_some_and(|(state, _)| state != "Z")
-}
-
-/// The process's state and parent.
-fn stat(id: u32) -> Option<(String, u32)> {
-    let text = fs::read_to_string(format!("/proc/{id}/stat")).ok()?;
-    let mut fields = text.rsplit_once(") ")?.1.split(' ');
-    Some((fields.next()?.into(), fields.next()?.parse().ok()?))
+    procfs::process::Process::new(id as i32).and_then(|process| process.stat()).is_ok_and(|stat| stat.state != 'Z')
 }
 
 /// Only for processes that the test started, and their children.

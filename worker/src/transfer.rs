@@ -5,6 +5,7 @@ use anyhow::{Result, anyhow};
 use backon::{BlockingRetryable, ConstantBuilder};
 use prefixlab_core::artifacts::Artifacts;
 use prefixlab_core::digest::Digest;
+use prefixlab_core::lab::Lab;
 use prefixlab_core::log::LastWarning;
 use prefixlab_proto::{Client, describe};
 use std::path::{Path, PathBuf};
@@ -49,10 +50,7 @@ impl Transfer {
         client: watch::Receiver<Option<Client>>,
         network: tokio::runtime::Handle,
     ) -> Transfer {
-        let lab = access_file
-            .with_file_name("results.db")
-            .exists()
-            .then(|| Artifacts::at(access_file.with_file_name("artifacts")));
+        let lab = Some(Lab::around(access_file)).filter(|lab| lab.database().exists()).map(|lab| lab.artifacts());
         Transfer { lab, cache: Artifacts::at(cache), client, network }
     }
 

@@ -4,9 +4,9 @@ mod transfer;
 mod work;
 
 use crate::dispatcher::{Command, Handle};
-use crate::lab::Lab;
 use crate::store::{self, Store, Table};
 use prefixlab_core::digest::Digest;
+use prefixlab_core::lab::Lab;
 use prefixlab_core::plan::json;
 use prefixlab_proto::coordinator_server::Coordinator;
 use prefixlab_proto::*;

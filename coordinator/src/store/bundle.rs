@@ -1,8 +1,8 @@
 //! One revision of one sweep, as databases of its own.
 
 use super::{Store, sqlite_message};
-use crate::lab::Lab;
 use anyhow::{Context, Result};
+use prefixlab_core::lab::Lab;
 use sqlx::{AssertSqlSafe, Executor};
 use std::path::Path;
 

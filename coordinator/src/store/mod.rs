@@ -7,9 +7,9 @@ mod query;
 mod rows;
 mod write;
 
-use crate::lab::Lab;
 use anyhow::{Context, Result, bail, ensure};
 use prefixlab_core::digest::Digest;
+use prefixlab_core::lab::Lab;
 use sqlx::migrate::Migrator;
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteLockingMode, SqliteSynchronous};
 use sqlx::{ConnectOptions, Connection, SqliteConnection};

@@ -12,6 +12,7 @@ pub mod artifacts;
 pub mod behaviour;
 pub mod digest;
 pub mod hub;
+pub mod lab;
 pub mod log;
 pub mod memory;
 pub mod plan;

@@ -3,6 +3,7 @@
 mod cuda;
 
 use prefixlab_core::precision::Precision;
+use procfs::Current;
 use std::{fmt, str::FromStr};
 
 pub use cuda::{driver_cuda_version, hides_all};
@@ -13,8 +14,6 @@ pub enum Slot {
     Cpu,
     Cuda(usize),
 }
-
-/// The number format of the frozen model's matrix products.
 
 #[derive(Clone, Debug)]
 pub struct Device {
@@ -74,10 +73,12 @@ impl Device {
     }
 
     fn cpu() -> Device {
+        let name = procfs::CpuInfo::current().ok().and_then(|cpus| cpus.model_name(0).map(String::from));
+        let system = rustix::system::sysinfo();
         Device {
             slot: Slot::Cpu,
-            name: proc_field("/proc/cpuinfo", "model name").unwrap_or_else(|| std::env::consts::ARCH.into()),
-            memory_bytes: proc_bytes("/proc/meminfo", "MemTotal").unwrap_or(u64::MAX),
+            name: name.unwrap_or_else(|| std::env::consts::ARCH.into()),
+            memory_bytes: system.totalram * u64::from(system.mem_unit),
             precision: if cpu_has_fast_bf16() { Precision::Bf16 } else { Precision::F32 },
         }
     }
@@ -89,17 +90,6 @@ pub fn cpu_has_fast_bf16() -> bool {
     return std::arch::is_x86_feature_detected!("avx512bf16");
     #[cfg(not(target_arch = "x86_64"))]
     false
-}
-
-/// A size that a file under /proc gives in kB.
-pub fn proc_bytes(file: &str, field: &str) -> Option<u64> {
-    Some(proc_field(file, field)?.strip_suffix(" kB")?.parse::<u64>().ok()? * 1024)
-}
-
-fn proc_field(file: &str, field: &str) -> Option<String> {
-    let text = std::fs::read_to_string(file).ok()?;
-    let (_, value) = text.lines().filter_map(|line| line.split_once(':')).find(|(name, _)| name.trim() == field)?;
-    Some(value.trim().into())
 }
 
 impl FromStr for Slot {

@@ -7,7 +7,8 @@ use crate::thrown::caught;
 use anyhow::{Context, Result, bail, ensure};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY};
 use prefixlab_core::precision::Precision;
-use prefixlab_devices::{Slot, proc_bytes};
+use prefixlab_devices::Slot;
+use procfs::process::{MMapPath, Process};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 use tch::{Device, Kind, Tensor};
@@ -105,7 +106,7 @@ impl Runtime {
     pub fn peak_memory_bytes(&self) -> u64 {
         match self.device {
             Device::Cuda(index) => gpu::held_bytes(index).1,
-            _ => proc_bytes("/proc/self/status", "VmHWM").unwrap_or(0),
+            _ => 1024 * Process::myself().and_then(|it| it.status()).ok().and_then(|status| status.vmhwm).unwrap_or(0),
         }
     }
 
@@ -146,8 +147,10 @@ fn load_cuda_libraries() -> Result<()> {
 
 /// Where the libtorch that this process has loaded lies.
 pub fn libtorch_folder() -> Option<PathBuf> {
-    let maps = std::fs::read_to_string("/proc/self/maps").ok()?;
-    maps.lines().find_map(|line| line[line.find('/')?..].strip_suffix("/libtorch_cpu.so")).map(PathBuf::from)
+    Process::myself().ok()?.maps().ok()?.into_iter().find_map(|map| match map.pathname {
+        MMapPath::Path(file) if file.ends_with("libtorch_cpu.so") => file.parent().map(PathBuf::from),
+        _ => None,
+    })
 }
 
 /// By default glibc returns each large tensor to the kernel, which must then zero and map its pages again. A pass's

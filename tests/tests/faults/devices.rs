@@ -35,7 +35,7 @@ fn running_out_of_memory_names_the_setting_to_lower_and_the_next_job_runs() {
     project.expect(0, "submit s.toml --wait");
 
     let id = worker.worker();
-    let used = prefixlab_devices::proc_bytes(&format!("/proc/{id}/status"), "VmData").unwrap();
+    let used = 1024 * procfs::process::Process::new(id as i32).unwrap().status().unwrap().vmdata.unwrap();
     let limit = libc::rlimit { rlim_cur: used + (400 << 20), rlim_max: libc::RLIM_INFINITY };
     // SAFETY: the pointers are to a live local and null.
     assert_eq!(unsafe { libc::prlimit(id as i32, libc::RLIMIT_DATA, &limit, std::ptr::null_mut()) }, 0);

@@ -1,11 +1,10 @@
 //! The lab folder, and the lock that gives it to one coordinator.
 
+use crate::artifacts::Artifacts;
 use anyhow::{Context, Result, bail};
-use prefixlab_core::artifacts::Artifacts;
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::fd::AsRawFd;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 /// `statfs` types of NFS, Lustre, GPFS, BeeGFS, Ceph, CIFS, SMB2, AFS, PanFS, WekaFS, 9P and FUSE.
@@ -44,6 +43,11 @@ pub struct LabLock {
 }
 
 impl Lab {
+    /// The folder that holds an access file. It is a lab only if its database is there.
+    pub fn around(access_file: &Path) -> Lab {
+        Lab { folder: access_file.with_file_name("") }
+    }
+
     pub fn database(&self) -> PathBuf {
         self.folder.join("results.db")
     }
@@ -99,7 +103,7 @@ impl Lab {
     /// SQLite's write-ahead log needs shared memory, which such a file system does not give across machines.
     pub fn is_on_network(&self) -> bool {
         std::env::var_os("PREFIXLAB_NETWORK_FS").is_some_and(|value| value == "1")
-            || file_system_type(&self.folder).is_some_and(|kind| NETWORK_FILE_SYSTEMS.contains(&kind))
+            || rustix::fs::statfs(&self.folder).is_ok_and(|facts| NETWORK_FILE_SYSTEMS.contains(&(facts.f_type as u32)))
     }
 
     fn lock_file(&self) -> PathBuf {
@@ -117,11 +121,4 @@ fn whole_file_lock(file: &File, command: i32) -> std::io::Result<libc::flock> {
     } else {
         Err(std::io::Error::last_os_error())
     }
-}
-
-fn file_system_type(folder: &Path) -> Option<u32> {
-    let path = std::ffi::CString::new(folder.as_os_str().as_bytes()).ok()?;
-    let mut facts = std::mem::MaybeUninit::<libc::statfs>::uninit();
-    // SAFETY: the path is a C string, and `facts` is read only after the call has filled it.
-    unsafe { (libc::statfs(path.as_ptr(), facts.as_mut_ptr()) == 0).then(|| facts.assume_init().f_type as u32) }
 }
