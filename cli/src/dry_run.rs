@@ -5,7 +5,8 @@ use crate::output;
 use crate::prepare::Prepared;
 use anyhow::Result;
 use prefixlab_coordinator::{reader::Place, store::Table};
-use prefixlab_core::plan::{Input, Node, Plan};
+use prefixlab_core::plan::{Input, Node, Plan, json};
+use prefixlab_core::{digest::Digest, precision::Precision};
 use prefixlab_report::format::{Format, bytes, duration, harmless};
 use prefixlab_report::grouped;
 use std::collections::HashMap;
@@ -26,12 +27,12 @@ pub async fn print(prepared: &Prepared, place: &Place, crew: &Crew) -> Result<()
     };
     let rate = |kind: &str| measured.get(kind).copied().unwrap_or(overall.as_ref().map_or(f64::INFINITY, |it| it.0));
 
-    let (mut seconds, mut ends, originals) = (Vec::new(), Vec::<f64>::new(), originals(plan));
+    let (on_a_gpu, precision) = (crew.devices[0].is_gpu(), prepared.precision.unwrap_or(crew.devices[0].precision));
+    let (mut seconds, mut ends, originals) = (Vec::new(), Vec::<f64>::new(), originals(plan, precision));
     for (index, (node, reused)) in plan.nodes.iter().zip(&prepared.reused).enumerate() {
         seconds.push(if reused.is_some() || originals[index] != index { 0.0 } else { node.cost / rate(&node.kind) });
         ends.push(seconds[index] + node.dependencies().map(|other| ends[originals[other]]).fold(0.0, f64::max));
     }
-    let (on_a_gpu, precision) = (crew.devices[0].is_gpu(), prepared.precision.unwrap_or(crew.devices[0].precision));
     let table = |heading: &str, groups: Vec<Vec<usize>>, name: fn(&Node) -> &str| {
         let rows = groups.iter().map(|nodes| {
             let reused = nodes.iter().filter(|&&node| prepared.reused[node].is_some()).count();
@@ -76,15 +77,15 @@ fn rate_before_any_job(plan: &Plan, crew: &Crew) -> Result<(f64, &'static str)> 
 }
 
 /// For each node, the first that will have the same key. Two defences may well try the same step sizes.
-fn originals(plan: &Plan) -> Vec<usize> {
+fn originals(plan: &Plan, precision: Precision) -> Vec<usize> {
     let (mut first, mut originals) = (HashMap::new(), Vec::new());
     for node in &plan.nodes {
+        // An output that does not exist yet is named by the node that will make it.
         let inputs = node.inputs.iter().map(|(name, input)| match input {
-            Input::Artifact(digest) => (name, Some(*digest), None),
-            Input::Output { node, name: output } => (name, None, Some((originals[*node], output))),
+            Input::Artifact(digest) => (name.clone(), *digest),
+            Input::Output { node, name: output } => (name.clone(), Digest::of(&json(&(originals[*node], output)))),
         });
-        let identity = (&node.spec, inputs.collect::<Vec<_>>());
-        originals.push(*first.entry(identity).or_insert(originals.len()));
+        originals.push(*first.entry(node.key(precision, &inputs.collect())).or_insert(originals.len()));
     }
     originals
 }

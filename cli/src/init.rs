@@ -30,7 +30,7 @@ pub fn init(options: InitOptions) -> Result<()> {
     let path = &options.sweep;
     ensure!(!path.exists(), "{} exists; name another file, as in `prefixlab init other.toml`", path.display());
     let task = match &options.data {
-        Some(data) => describe(data, &options).map_err(crate::remedies::as_options)?,
+        Some(data) => describe(data, &options)?,
         None => {
             "# Built in: sst2, agnews and snli. For data of your own, run `prefixlab init --data FILE`.\n[tasks.sst2]\n"
                 .into()

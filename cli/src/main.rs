@@ -14,7 +14,6 @@ mod output;
 mod predict;
 mod prepare;
 mod progress;
-mod remedies;
 mod run;
 mod serve;
 mod signals;

@@ -1,7 +1,6 @@
 //! The rows to classify, from a file or from standard input.
 
 use super::MOST_ROWS;
-use crate::remedies::with_column_option;
 use anyhow::{Context, Result, anyhow};
 use prefixlab_data::columns::{Column, Picker};
 use prefixlab_data::keys::LABEL;
@@ -29,7 +28,7 @@ impl Source {
     pub fn read_in_background(self) -> Receiver<Result<Texts>> {
         let (rows, receiver) = sync_channel(MOST_ROWS);
         std::thread::spawn(move || {
-            self.read(&|texts| rows.send(Ok(texts)).is_ok()).or_else(|error| rows.send(Err(with_column_option(error))))
+            self.read(&|texts| rows.send(Ok(texts)).is_ok()).or_else(|error| rows.send(Err(error)))
         });
         receiver
     }

@@ -11,6 +11,7 @@ use std::path::Path;
 
 /// A header stands among the first so many rows.
 const MOST_TITLE_ROWS: usize = 30;
+const IN_PREDICT: &str = " (for `predict`, as in --column text=2)";
 /// What people call the label's column, the likeliest first.
 pub const LABEL_NAMES: [&str; 13] = [
     "label",
@@ -151,7 +152,7 @@ impl Picker {
                 texts.iter().filter(|&&text| Some(text) == place_of(column, &texts).map(|place| texts[place])).count();
             ensure!(
                 same == 1,
-                "two columns have the same name; give their positions, as in `columns = {{ text = 2, label = 1 }}`"
+                "two columns have the same name; give their positions, as in `columns = {{ text = 2, label = 1 }}`{IN_PREDICT}"
             );
         }
         let names_the_label =
@@ -178,7 +179,7 @@ impl Picker {
             Column::Position(position) => position.0.to_string(),
         };
         anyhow!(
-            "no column {}; the file has {}. Give each one's name or position, as in `columns = {{ {} }}`{}",
+            "no column {}; the file has {}. Give each one's name or position, as in `columns = {{ {} }}`{IN_PREDICT}{}",
             missing.iter().map(described).join(" or "),
             names.iter().take(12).map(|name| format!("`{:.40}`", name.as_ref())).join(", "),
             missing.iter().map(|(field, _)| format!("{field} = …")).join(", "),

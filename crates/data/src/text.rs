@@ -13,12 +13,12 @@ const MAX_FILE_BYTES: u64 = 16 << 30;
 const READ_AHEAD: usize = 128 << 10;
 pub const TOO_LONG: &str =
     "a row is longer than the limit of 1 MiB; put each row on its own line, and close every quote";
-pub const NOT_UTF_8: &str =
-    "the text is not UTF-8; save the file as that, or name its encoding, as in `encoding = \"windows-1252\"`";
+pub const NOT_UTF_8: &str = "the text is not UTF-8; save the file as that, or name its encoding: in a sweep as in \
+    `encoding = \"windows-1252\"`, and for `init` and `predict` as in --encoding windows-1252";
 
 pub fn open(path: &Path) -> Result<File> {
     let file = File::open(path)
-        .with_context(|| format!("cannot open {} (paths are relative to the sweep file)", path.display()))?;
+        .with_context(|| format!("cannot open {} (a sweep's paths are relative to the sweep file)", path.display()))?;
     let facts = file.metadata()?;
     ensure!(!facts.is_dir(), "{} is a folder; name a file in it", path.display());
     ensure!(facts.len() <= MAX_FILE_BYTES, "{} is larger than the limit of 16 GiB; take a sample", path.display());

@@ -20,8 +20,8 @@ pub struct Manifold(pub Vec<Subspace>);
 pub struct Subspace {
     /// V, `[width, rank]`, orthonormal.
     pub basis: Tensor,
-    /// The mean activation. Files from other programs may lack it.
-    pub mean: Option<Tensor>,
+    /// The mean activation.
+    pub mean: Tensor,
 }
 
 /// Sums from which the singular vectors follow, so that memory does not grow with the rows.
@@ -109,7 +109,7 @@ fn principal_subspace(moments: &Moments, rows: f64, share: f64, device: Device) 
     let needed = running.iter().take_while(|&&sum| sum <= share * running[running.len() - 1]).count() + 1;
     let rank = needed.min(running.len()).min(rows as usize - 1);
     let on_device = |tensor: Tensor| tensor.to_kind(Kind::Float).to_device(device);
-    Subspace { basis: on_device(vectors.flip(1).narrow(1, 0, rank as i64)), mean: Some(on_device(mean)) }
+    Subspace { basis: on_device(vectors.flip(1).narrow(1, 0, rank as i64)), mean: on_device(mean) }
 }
 
 impl Manifold {
@@ -137,7 +137,7 @@ impl Manifold {
         let mut arrays = Arrays::new();
         for (subspace, block) in self.0.iter().zip(1..) {
             arrays.insert(format!("basis.{block}"), to_array(&subspace.basis));
-            arrays.extend(subspace.mean.as_ref().map(|mean| (format!("mean.{block}"), to_array(mean))));
+            arrays.insert(format!("mean.{block}"), to_array(&subspace.mean));
         }
         tensor_file::write(&arrays, &weights)
     }
@@ -147,12 +147,10 @@ impl Manifold {
         let (width, layers, device) = (model.config.width, model.config.layers, model.runtime.device);
         let mut subspaces = Vec::new();
         while let Some(basis) = arrays.get(&format!("basis.{}", subspaces.len() + 1)) {
-            let mean = arrays.get(&format!("mean.{}", subspaces.len() + 1));
-            let fits =
-                matches!(basis.shape[..], [rows, _] if rows == width) && mean.is_none_or(|mean| mean.shape == [width]);
+            let mean = arrays.get(&format!("mean.{}", subspaces.len() + 1)).context("the manifold lacks a mean")?;
+            let fits = matches!(basis.shape[..], [rows, _] if rows == width) && mean.shape == [width];
             ensure!(fits, "the manifold has the wrong shape: expected [{width}, rank], found {:?}", basis.shape);
-            subspaces
-                .push(Subspace { basis: from_array(basis, device), mean: mean.map(|mean| from_array(mean, device)) });
+            subspaces.push(Subspace { basis: from_array(basis, device), mean: from_array(mean, device) });
         }
         ensure!(
             (1..=layers).contains(&subspaces.len()),

@@ -13,7 +13,7 @@ use crate::pack::Pack;
 use crate::prefix::Prefix;
 use crate::stage::{Graphs, Stage};
 use crate::tensors::{gaussian_like, gradient};
-use anyhow::{Context, Result};
+use anyhow::Result;
 use itertools::Itertools;
 use prefixlab_core::random::stream;
 use prefixlab_core::tuning::{Centre, Tuning};
@@ -64,9 +64,7 @@ impl<'a> RobustPrefix<'a> {
         let off_manifold = manifold.0.iter().map(|block| &identity - block.basis.matmul(&block.basis.tr()));
         let off_manifold = off_manifold.map(|matrix| backend.lay_out(matrix, None)).collect_vec();
         off_manifold.iter().for_each(|layer| backend.prepare_backward(layer));
-        let means = manifold.0.iter().map(|block| block.mean.as_ref().map(Tensor::shallow_clone));
-        let means = (tuning.centre == Centre::Training)
-            .then(|| means.collect::<Option<_>>().context("the manifold has no means"));
+        let means = manifold.0.iter().map(|block| block.mean.shallow_clone());
         Ok(RobustPrefix {
             classifier,
             prefix,
@@ -74,7 +72,7 @@ impl<'a> RobustPrefix<'a> {
             lr,
             pass,
             off_manifold,
-            training_means: means.transpose()?,
+            training_means: (tuning.centre == Centre::Training).then(|| means.collect()),
             graphs: Graphs::new(model.runtime).into(),
             noise_seed: None,
         })

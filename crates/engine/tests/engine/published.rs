@@ -5,8 +5,9 @@ use super::*;
 use prefixlab_core::tuning::{Centre, Tuning};
 use prefixlab_core::values::Count;
 use prefixlab_engine::classifier::Classifier;
-use prefixlab_engine::manifold::Manifold;
+use prefixlab_engine::manifold::{Manifold, Subspace};
 use prefixlab_engine::robust::RobustPrefix;
+use prefixlab_engine::tensors::from_array;
 use prefixlab_models::{LocalModel, MARKER};
 use prefixlab_sweep::planner::ModelFiles;
 use serde_json::{Value, from_value};
@@ -64,9 +65,11 @@ fn ids_logits_and_tuning_losses_match_transformers() {
         }
         assert_close(&logits, &reference, 2e-5);
 
-        let manifold =
-            Manifold::parse(&read("published/sst2-gpt2-medium-manifold.safetensors").unwrap(), &world.model, weights)
-                .unwrap();
+        // The released file has no means, which centring on the batch does not read.
+        let manifold = read("published/sst2-gpt2-medium-manifold.safetensors").unwrap();
+        let (bases, _) = prefixlab_models::tensor_file::read::<Value>(&manifold).unwrap();
+        let bases = (1..=bases.len()).map(|block| from_array(&bases[&format!("basis.{block}")], runtime.device));
+        let manifold = Manifold(bases.map(|basis| Subspace { mean: basis.select(1, 0).zeros_like(), basis }).collect());
         let tuning = Tuning { steps: Count(3), batch: Count(16), centre: Centre::Batch };
         let tuned =
             RobustPrefix::new(&classifier, &prefix, &manifold, tuning, 0.075).unwrap().tune(&[batch], &quiet).unwrap();
