@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 fn main() {
-    for source in ["src/bridge/guarded.h", "src/bridge/bridge.cpp", "src/backend/cuda/graph.cpp"] {
+    for source in ["src/bridge/guarded.h", "src/bridge/bridge.cpp", "src/bridge/graph.cpp"] {
         println!("cargo::rerun-if-changed={source}");
     }
     let libtorch = folder("LIBTORCH");
@@ -22,7 +22,7 @@ fn main() {
 /// It is linked against nothing: libtorch is loaded before it is.
 fn build_graph_library(compiler: &cc::Build, cuda_headers: &Path) {
     let mut command = compiler.get_compiler().to_command();
-    command.arg("-isystem").arg(cuda_headers).args(["-shared", "-s", "src/backend/cuda/graph.cpp", "-o"]);
+    command.arg("-isystem").arg(cuda_headers).args(["-shared", "-s", "src/bridge/graph.cpp", "-o"]);
     let status = command.arg(folder("OUT_DIR").join("libgraph.so")).status();
     assert!(
         status.is_ok_and(|status| status.success()),

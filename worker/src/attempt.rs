@@ -1,6 +1,6 @@
 //! One assignment, as the link and the runner share it.
 
-use crate::link::{Event, Events};
+use crate::events::{Event, Events};
 use crate::program::Supervisor;
 use anyhow::{Result, bail};
 use prefixlab_core::records::Evaluation;

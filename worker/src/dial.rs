@@ -1,6 +1,7 @@
 //! Keeps a connection to the coordinator, for as long as the process lives.
 
-use crate::link::{Event, Events, die};
+use crate::events::{Event, Events};
+use crate::link::die;
 use anyhow::{Context, Result};
 use backon::{BackoffBuilder, ExponentialBuilder};
 use prefixlab_core::log::LastWarning;

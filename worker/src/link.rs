@@ -1,6 +1,7 @@
 //! The worker's side of the protocol: what it holds, what it still has to say, and when it leaves.
 
 use crate::attempt::Attempt;
+use crate::events::{Event, Events};
 use prefixlab_proto::from_worker::Message;
 use prefixlab_proto::keeper::{BUSY, Exit, IDLE};
 use prefixlab_proto::to_worker::Message as Order;
@@ -19,25 +20,6 @@ const STOP_LIMIT: Duration = Duration::from_secs(10);
 const LEAVE_LIMIT: Duration = Duration::from_secs(25);
 /// The part of that which is kept for saying goodbye.
 const GOODBYE_TIME: Duration = Duration::from_secs(2);
-
-pub type Events = UnboundedSender<Event>;
-
-pub enum Event {
-    Dialled {
-        line: UnboundedSender<FromWorker>,
-        lease: Duration,
-    },
-    Order(Order),
-    Closed,
-    /// For the coordinator, if it is there to hear.
-    Send(Message),
-    /// The memory that a job can have now.
-    Offer(u64),
-    /// The runner is through with its attempt. These messages end it; with none, it is handed back.
-    Stopped(Vec<Message>),
-    /// The runner has failed through no fault of the job's, for this reason.
-    Unfit(String),
-}
 
 /// Ends the process, and tells its keeper why.
 pub fn die(how: Exit, why: &str) -> ! {

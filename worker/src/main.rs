@@ -7,6 +7,7 @@ mod attempt;
 mod crops;
 mod defended;
 mod dial;
+mod events;
 mod fronts;
 mod jobs;
 mod link;

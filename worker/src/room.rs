@@ -1,6 +1,6 @@
 //! The room on a GPU that other processes may share: what to offer, and whose fault it is when a job finds too little.
 
-use crate::link::{Event, Events};
+use crate::events::{Event, Events};
 use prefixlab_engine::runtime::Runtime;
 use prefixlab_proto::Assignment;
 use std::time::{Duration, Instant};

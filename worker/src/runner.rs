@@ -2,10 +2,10 @@
 
 use crate::attempt::Attempt;
 use crate::jobs::{self, Job};
-use crate::link::{Event, die};
 use crate::loaded::Loaded;
 use crate::room::Room;
 use crate::transfer::{Mishap, Transfer};
+use crate::{events::Event, link::die};
 use anyhow::{Result, bail, ensure};
 use prefixlab_core::note;
 use prefixlab_core::plan::{Named, json};

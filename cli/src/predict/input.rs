@@ -2,10 +2,10 @@
 
 use super::MOST_ROWS;
 use anyhow::{Context, Result, anyhow};
+use prefixlab_data::LABEL;
 use prefixlab_data::columns::{Column, Picker};
-use prefixlab_data::keys::LABEL;
-use prefixlab_data::table::{Layout, Row};
-use prefixlab_data::{json, table, text};
+use prefixlab_data::table::{Layout, Row, json};
+use prefixlab_data::{table, text};
 use prefixlab_sweep::prediction::Texts;
 use std::io::{BufRead, BufReader};
 use std::ops::ControlFlow;

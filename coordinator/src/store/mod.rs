@@ -7,17 +7,18 @@ mod query;
 mod rows;
 mod write;
 
+use crate::scheduler::Change;
 use anyhow::{Context, Result, bail, ensure};
-use prefixlab_core::digest::Digest;
 use prefixlab_core::lab::Lab;
+use prefixlab_core::{digest::Digest, plan::Plan};
+use prefixlab_proto::LogLine;
 use sqlx::migrate::Migrator;
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteLockingMode, SqliteSynchronous};
 use sqlx::{ConnectOptions, Connection, SqliteConnection};
-use std::{path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 
 pub use past::read_plan;
 pub use query::{REMOTE_QUERY_LIMIT, SHARED_QUERY_LIMIT, Table, TooSlow};
-pub use write::Write;
 
 /// A call of `prefixlab explain` runs as the sweep `explain:NAME@REVISION`. This condition leaves those out.
 pub const IS_USERS_SWEEP: &str = "sweep NOT GLOB 'explain:*@*'";
@@ -33,6 +34,23 @@ pub struct Revision {
     pub plan: Digest,
     pub source: String,
     pub priority: i32,
+}
+
+pub enum Write {
+    Change(Change),
+    /// With a plan if the revision is new.
+    Revision {
+        revision: Revision,
+        new_plan: Option<Arc<Plan>>,
+    },
+    Log(LogLine),
+}
+
+#[derive(Default)]
+struct Batch {
+    /// Each statement's rows, as JSON with a comma in front of each.
+    rows: BTreeMap<rows::Statement, String>,
+    done_nodes: Vec<(i64, usize)>,
 }
 
 pub struct Store {

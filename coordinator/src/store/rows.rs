@@ -1,7 +1,7 @@
 //! The rows that each write adds, and the statements that unpack them.
 
 use super::Revision;
-use super::write::{Batch, Write};
+use super::{Batch, Write};
 use crate::scheduler::{AttemptId, Change, Start};
 use itertools::Itertools;
 use prefixlab_core::digest::Digest;

@@ -4,25 +4,12 @@
 //! row would spend most of its time crossing to the driver's thread and back.
 
 use super::rows::Statement;
-use super::{Revision, Store, sqlite_message};
+use super::{Batch, Store, Write, sqlite_message};
 use crate::scheduler::Change;
 use anyhow::{Context, Result};
-use prefixlab_core::plan::Plan;
 use prefixlab_core::stats::wilson;
-use prefixlab_proto::LogLine;
 use serde_json::{Value, json};
 use sqlx::SqliteConnection;
-use std::{collections::BTreeMap, sync::Arc};
-
-pub enum Write {
-    Change(Change),
-    /// With a plan if the revision is new.
-    Revision {
-        revision: Revision,
-        new_plan: Option<Arc<Plan>>,
-    },
-    Log(LogLine),
-}
 
 /// The sums of the cells that the given nodes belong to, where every shard has finished.
 const FINISHED_CELLS: &str = "
@@ -40,13 +27,6 @@ const FINISHED_CELLS: &str = "
 
 /// A batch is run when it has grown to this, which bounds memory.
 const MAX_BATCH_BYTES: usize = 4 << 20;
-
-#[derive(Default)]
-pub(super) struct Batch {
-    /// Each statement's rows, as JSON with a comma in front of each.
-    rows: BTreeMap<Statement, String>,
-    pub done_nodes: Vec<(i64, usize)>,
-}
 
 impl Store {
     /// When this returns `Ok`, all of `writes` is on disk. Otherwise none of it is.

@@ -1,7 +1,7 @@
 //! Finds the wanted cells in a file's rows, past any title and header.
 
 use super::table::{Field, Row};
-use crate::keys::LABEL;
+use crate::LABEL;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use itertools::Itertools;
 use prefixlab_core::values::Count;

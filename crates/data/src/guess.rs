@@ -3,7 +3,7 @@
 use super::columns::{Column, LABEL_NAMES, LABEL_NAMES_IN_HEADERS, Picker, plain_name};
 use super::labels::{NO_LABEL, plain_value};
 use super::table::{self, Layout};
-use crate::keys::LABEL;
+use crate::LABEL;
 use anyhow::{Context, Result, bail, ensure};
 use indexmap::IndexMap;
 use itertools::Itertools;

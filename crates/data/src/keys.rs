@@ -10,9 +10,6 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
-/// The field that holds a row's class.
-pub const LABEL: &str = "label";
-
 #[derive(Debug, Deserialize, Serialize, JsonSchema)]
 pub struct TaskKeys {
     /// A file, or with `dataset` the name of a split. Missing dev and test rows are cut from it.

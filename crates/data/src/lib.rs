@@ -5,12 +5,9 @@
 
 pub mod candidates;
 pub mod columns;
-mod delimited;
 pub mod guess;
-pub mod json;
 pub mod keys;
 pub mod labels;
-mod parquet;
 mod read;
 pub mod splits;
 pub mod table;
@@ -19,3 +16,6 @@ pub mod vectors;
 pub mod word_list;
 
 pub use read::{Rows, read};
+
+/// The field that holds a row's class.
+pub const LABEL: &str = "label";

@@ -1,9 +1,9 @@
 //! The rows of one split, as examples of a task.
 
 use crate::columns::Picker;
-use crate::keys::{LABEL, TaskKeys};
 use crate::labels::Classes;
 use crate::table;
+use crate::{LABEL, keys::TaskKeys};
 use anyhow::{Result, ensure};
 use prefixlab_core::rows::Example;
 use std::ops::ControlFlow;

@@ -39,7 +39,7 @@ pub fn maps(classifier: &Classifier, context: &Tensor, inputs: &[&[u32]]) -> Res
     let sequences = sequences.collect_vec();
     let mut all = Vec::new();
     // With no sharing, packs keep the order of the inputs.
-    for pack in Pack::all(model, &sequences, Sharing::Nothing, Purpose::Maps) {
+    for pack in model.packs(&sequences, Sharing::Nothing, Purpose::Maps) {
         let tapped = RefCell::new(None);
         let tap =
             |weights: Tensor| tapped.borrow_mut().insert(weights.detach().set_requires_grad(true)).shallow_clone();

@@ -94,7 +94,7 @@ impl<'m> Classifier<'m> {
     ) -> Result<Tensor> {
         let _no_grad = tch::no_grad_guard();
         let (mut parts, mut laid) = (Vec::new(), Vec::new());
-        for pack in Pack::all(self.model, sequences, Sharing::Starts, Purpose::Scoring) {
+        for pack in self.model.packs(sequences, Sharing::Starts, Purpose::Scoring) {
             parts.push(reading(&pack.used(&self.model.forward(&pack, contexts, self.model.whole()).last), &pack));
             laid.extend(pack.layout.sequences());
             progress(laid.len() as f64 / sequences.len() as f64)?;

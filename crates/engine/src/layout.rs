@@ -1,9 +1,5 @@
 //! Sequences laid end to end, with no padding between them. All of this happens on the host.
-//!
-//! A causal model gives the same keys and values to the same start under the same context. So a start that sequences
-//! share is computed once: the unchanged words before an attack's edit, a trigger, or a premise.
 
-use crate::model::Model;
 use itertools::Itertools;
 use std::{ops::Range, sync::Arc};
 
@@ -94,36 +90,10 @@ pub struct Layout {
     pub positions: usize,
     /// Each row's token, and its position.
     pub(crate) tokens: Vec<(u32, usize)>,
-    rows: [usize; 2],
+    pub(crate) rows: [usize; 2],
 }
 
 impl Layout {
-    /// Cuts sequences into packs of about equal size. [`given_order`] undoes the order in which they are laid.
-    pub fn all<'a>(
-        model: &'a Model,
-        sequences: &'a [Sequence],
-        sharing: Sharing,
-        purpose: Purpose,
-    ) -> impl Iterator<Item = Layout> + 'a {
-        let context = |index: usize| (sequences[index].context.start, sequences[index].context.end);
-        let order = match sharing {
-            Sharing::Starts => (0..sequences.len()).sorted_by_key(|&i| (context(i), sequences[i].tokens)),
-            Sharing::Nothing => (0..sequences.len()).sorted_by_key(|&i| context(i)),
-        };
-        // In sorted order, a sequence shares its longest start with the one just before it.
-        let mut laid = order.map(|index| (index, 0)).collect_vec();
-        for next in (1..laid.len()).filter(|_| sharing == Sharing::Starts) {
-            laid[next].1 = shared_start(&sequences[laid[next - 1].0], &sequences[laid[next].0]);
-        }
-        let context_rows = sequences.iter().map(|sequence| sequence.context.end).max().unwrap_or(0);
-        cut(model, sequences, &laid, purpose).into_iter().map(move |range| {
-            let (spans, tokens) = lay(sequences, &laid[range]);
-            let rows = [Asking::All, Asking::Reads]
-                .map(|asking| model.runtime.backend.bucket(used_rows(&spans, asking), purpose));
-            Layout { spans: spans.into(), purpose, context_rows, positions: model.config.positions, tokens, rows }
-        })
-    }
-
     /// The rows that a block computes, padding included.
     pub fn rows(&self, asking: Asking) -> usize {
         self.rows[asking as usize]
@@ -161,57 +131,6 @@ impl Layout {
 
 pub(crate) fn used_rows(spans: &[Span], asking: Asking) -> usize {
     spans.last().map_or(0, |span| span.queries(asking).end)
-}
-
-/// `laid` is each sequence's index, and the tokens that it shares with the one before.
-fn lay(sequences: &[Sequence], laid: &[(usize, usize)]) -> (Vec<Span>, Vec<(u32, usize)>) {
-    let (mut spans, mut tokens) = (Vec::<Span>::new(), Vec::new());
-    for &(index, shared) in laid {
-        let Sequence { tokens: ids, context, reads } = &sequences[index];
-        let neighbour = spans.last().filter(|span| span.context == *context);
-        let mut path = neighbour.map_or(Vec::new(), |span| span.path[..shared].to_vec());
-        let shared_keys = neighbour.map_or(0, |_| context.len() + shared);
-        let own = tokens.len()..tokens.len() + ids.len() - path.len();
-        tokens.extend(ids.iter().copied().zip(context.len()..).skip(path.len()));
-        path.extend(own.clone());
-        let first_read = used_rows(&spans, Asking::Reads);
-        let reads = first_read..first_read + reads;
-        spans.push(Span { sequence: index, context: context.clone(), path, shared_keys, own, reads });
-    }
-    (spans, tokens)
-}
-
-/// Positions that are read are never shared, so each sequence has rows of its own for them.
-fn shared_start(before: &Sequence, next: &Sequence) -> usize {
-    let common = before.tokens.iter().zip(next.tokens).take_while(|(a, b)| a == b).count();
-    if before.context == next.context { common.min(next.tokens.len() - next.reads) } else { 0 }
-}
-
-fn cut(model: &Model, sequences: &[Sequence], laid: &[(usize, usize)], purpose: Purpose) -> Vec<Range<usize>> {
-    let (backend, pack_tokens) = (model.runtime.backend, model.pack_tokens(purpose));
-    let own = |&(index, shared): &(usize, usize)| sequences[index].tokens.len() - shared;
-    let total: usize = laid.iter().map(own).sum();
-    let share = total.div_ceil(total.div_ceil(pack_tokens).max(1));
-    let (mut packs, mut extent) = (Vec::<Range<usize>>::new(), Extent::default());
-    for (place, entry) in laid.iter().enumerate() {
-        let keys = sequences[entry.0].context.len() + sequences[entry.0].tokens.len();
-        let with_it = |before: Extent| Extent {
-            sequences: before.sequences + 1,
-            tokens: before.tokens + own(entry),
-            keys: before.keys + keys,
-            most_keys: before.most_keys.max(keys),
-        };
-        let fits = extent.tokens < share && backend.admits(with_it(extent), purpose, model.heads(), pack_tokens);
-        match packs.last_mut().filter(|_| fits) {
-            Some(pack) => pack.end += 1,
-            None => {
-                packs.push(place..place + 1);
-                extent = Extent::default();
-            }
-        }
-        extent = with_it(extent);
-    }
-    packs
 }
 
 /// `laid` is the index of each sequence, pack after pack. This gives the place of each among those.

@@ -63,7 +63,7 @@ impl<'a> Collector<'a> {
             classifier.reads_whole_labels().then(|| classifier.logits(context, &sequences, progress)).transpose()?;
         let depth = if logits.is_some() { self.blocks.len() } else { model.config.layers };
         let mut seen = if logits.is_some() { rows.len() } else { 0 };
-        for pack in Pack::all(model, &sequences, Sharing::Starts, Purpose::Scoring) {
+        for pack in model.packs(&sequences, Sharing::Starts, Purpose::Scoring) {
             let output = model.forward(&pack, context, Pass { depth, ..collecting_pass(model, self.collection) });
             let own = || pack.layout.sequences();
             let logits = logits.as_ref().map_or_else(

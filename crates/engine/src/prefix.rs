@@ -41,7 +41,7 @@ pub fn keys_values_of(model: &Model, tokens: &[u32]) -> Tensor {
     let no_context = Tensor::zeros(shape, (Kind::Float, model.runtime.device));
     let (text, pass) =
         ([Sequence { tokens, context: 0..0, reads: 1 }], Pass { keep_keys_values: true, ..model.whole() });
-    let packs = Pack::all(model, &text, Sharing::Nothing, Purpose::Scoring);
+    let packs = model.packs(&text, Sharing::Nothing, Purpose::Scoring);
     let layers: Vec<_> = packs.flat_map(|pack| model.forward(&pack, &no_context, pass).keys_values).collect();
     Tensor::stack(&layers, 1).narrow(0, 0, tokens.len() as i64).to_kind(Kind::Float)
 }

@@ -73,7 +73,7 @@ impl<'a> RobustPrefix<'a> {
             pass,
             off_manifold,
             training_means: (tuning.centre == Centre::Training).then(|| means.collect()),
-            graphs: Graphs::new(model.runtime).into(),
+            graphs: model.runtime.graphs().into(),
             noise_seed: None,
         })
     }
@@ -107,12 +107,12 @@ impl<'a> RobustPrefix<'a> {
     pub fn tune(&self, batches: &[Batch], progress: Progress) -> Result<Tuned> {
         let (model, pass, steps) = (self.classifier.model, self.pass, self.tuning.steps.0);
         let sequences = self.sequences(batches);
-        let layouts = Layout::all(model, &sequences, Sharing::Starts, Purpose::Gradient).collect_vec();
+        let layouts = model.layouts(&sequences, Sharing::Starts, Purpose::Gradient).collect_vec();
         let mut graphs = self.graphs.borrow_mut();
         let mut stage = graphs.stage(model.is_worth_a_graph(&layouts, pass.depth));
 
         let in_given_order = stage_given_order(model, &layouts, &mut stage);
-        let packs = layouts.into_iter().map(|layout| Pack::stage(model, layout, steps, &mut stage)).collect_vec();
+        let packs = layouts.into_iter().map(|layout| model.stage_pack(layout, steps, &mut stage)).collect_vec();
         let starts = packs.iter().map(|pack| model.start(pack, pass).held(&mut stage)).collect_vec();
         let means = BatchMeans::stage(batches, &mut stage);
         let contexts = self.prefix.keys_values.repeat([batches.len() as i64, 1, 1]);

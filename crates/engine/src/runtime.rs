@@ -1,7 +1,8 @@
 //! The device that the engine computes on.
 
-use crate::backend::{Backend, Cpu, Cuda, Graph, Reference};
-use crate::bridge::gpu;
+use crate::backend::{Backend, Cpu, Cuda, Reference};
+use crate::bridge::{gpu, graph::Graph};
+use crate::stage::Graphs;
 use crate::tensors::kind;
 use crate::thrown::caught;
 use anyhow::{Context, Result, bail, ensure};
@@ -87,11 +88,14 @@ impl Runtime {
         (2 * rows * inputs * outputs) as f64 / times[(times.len() - 1) / 2].as_secs_f64()
     }
 
+    /// For one kind of step.
+    pub fn graphs(&self) -> Graphs {
+        Graphs::new(self.device, self.backend.replays_graphs())
+    }
+
     /// Waits for the device to finish what it has been given.
     pub fn synchronize(&self) {
-        if let Device::Cuda(index) = self.device {
-            tch::Cuda::synchronize(index as i64);
-        }
+        gpu::synchronize(self.device);
     }
 
     pub fn reset_peak_memory(&self) {

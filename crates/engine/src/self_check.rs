@@ -135,8 +135,8 @@ fn some_contexts(model: &Model) -> Tensor {
 fn packs(model: &Model, texts: &[Vec<u32>], sharing: Sharing, purpose: Purpose, stage: &mut Stage) -> Vec<Pack> {
     let contexts = [0..CONTEXT_LENGTH, CONTEXT_LENGTH..2 * CONTEXT_LENGTH].into_iter().cycle();
     let sequences = texts.iter().zip(contexts).map(|(tokens, context)| Sequence { tokens, context, reads: 1 });
-    let layouts = Layout::all(model, &sequences.collect_vec(), sharing, purpose).collect_vec();
-    layouts.into_iter().map(|layout| Pack::stage(model, layout, 0, stage)).collect()
+    let layouts = model.layouts(&sequences.collect_vec(), sharing, purpose).collect_vec();
+    layouts.into_iter().map(|layout| model.stage_pack(layout, 0, stage)).collect()
 }
 
 /// `[reads, tokens]`
@@ -189,7 +189,7 @@ fn attention_in_f32(model: &Model, texts: &[Vec<u32>]) -> Vec<f32> {
 /// This gives how far each of those moves Adam's parameter, with an ε so large that the move follows the gradient.
 fn repeated_steps(model: &Model, contexts: &Tensor, tokens: usize) -> [Vec<f32>; 2] {
     const EPSILON: f64 = 1e6;
-    let (mut graphs, trained) = (Graphs::new(model.runtime), Trained::new(contexts.zeros_like()));
+    let (mut graphs, trained) = (model.runtime.graphs(), Trained::new(contexts.zeros_like()));
     let [_, first, second] = [1, 2, 3].map(|number| {
         let mut stage = graphs.stage(true);
         let mut texts = texts(model, tokens, 2 + number as u64);

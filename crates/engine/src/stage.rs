@@ -3,9 +3,7 @@
 //! Everything that differs from one step to the next goes through a [`Stage`]. Under a back end that replays graphs it
 //! lands in buffers that last, so a step with the shapes of an earlier one is that step's kernels on new numbers.
 
-use crate::backend::Graph;
-use crate::bridge::gpu;
-use crate::runtime::Runtime;
+use crate::bridge::{gpu, graph::Graph};
 use std::{collections::HashMap, rc::Rc};
 use tch::{Device, Kind, Tensor, kind::Element};
 
@@ -16,7 +14,8 @@ const MOST_SHAPES: usize = 96;
 
 /// The graphs of one kind of step, and the buffers that they read.
 pub struct Graphs {
-    runtime: Runtime,
+    device: Device,
+    replays: bool,
     /// One for each tensor that a step stages, in order.
     buffers: Vec<Tensor>,
     /// A shape that has come only once has no graph yet.
@@ -24,13 +23,13 @@ pub struct Graphs {
 }
 
 impl Graphs {
-    pub fn new(runtime: Runtime) -> Graphs {
-        Graphs { runtime, buffers: Vec::new(), by_shape: HashMap::new() }
+    pub fn new(device: Device, replays: bool) -> Graphs {
+        Graphs { device, replays, buffers: Vec::new(), by_shape: HashMap::new() }
     }
 
     /// Starts a step. One that is not `worth_a_graph` launches its kernels one by one.
     pub fn stage(&mut self, worth_a_graph: bool) -> Stage<'_> {
-        let (device, is_replayed) = (self.runtime.device, worth_a_graph && self.runtime.backend.replays_graphs());
+        let (device, is_replayed) = (self.device, worth_a_graph && self.replays);
         Stage { graphs: is_replayed.then_some(self), ..Stage::once(device) }
     }
 
@@ -38,8 +37,7 @@ impl Graphs {
     fn room(&mut self, index: usize, like: &Tensor) -> Tensor {
         let bytes = like.numel() * like.kind().elt_size_in_bytes();
         if self.buffers.get(index).is_none_or(|buffer| buffer.numel() < bytes) {
-            let buffer =
-                Tensor::empty([bytes.next_power_of_two().max(1 << 16) as i64], (Kind::Uint8, self.runtime.device));
+            let buffer = Tensor::empty([bytes.next_power_of_two().max(1 << 16) as i64], (Kind::Uint8, self.device));
             match self.buffers.get_mut(index) {
                 Some(smaller) => *smaller = buffer,
                 None => self.buffers.push(buffer),
@@ -100,7 +98,7 @@ impl Stage<'_> {
             }
             None => {
                 if graphs.by_shape.len() == MOST_SHAPES {
-                    graphs.runtime.synchronize();
+                    gpu::synchronize(graphs.device);
                     graphs.by_shape.clear();
                 }
                 // The first run also loads the kernels and makes cuBLAS's plans, which a capture must not hold.

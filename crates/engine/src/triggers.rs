@@ -21,7 +21,7 @@ pub fn embedding_gradient(classifier: &Classifier, prefix: &Prefix, rows: &[Labe
     let sequence =
         |(row, tokens): (&Labelled, _)| Sequence { tokens, context: 0..prefix.length(), reads: read(row).len() };
     let sequences: Vec<_> = rows.iter().zip(tokens.iter().map(Vec::as_slice)).map(sequence).collect();
-    let parts = Pack::all(model, &sequences, Sharing::Starts, Purpose::Gradient).map(|pack| {
+    let parts = model.packs(&sequences, Sharing::Starts, Purpose::Gradient).map(|pack| {
         let shape = [pack.layout.rows(Asking::All) as i64, model.config.width as i64];
         let offsets = Tensor::zeros(shape, (Kind::Float, model.runtime.device)).set_requires_grad(true);
         let output = model.forward(&pack, &prefix.keys_values, Pass { offsets: Some(&offsets), ..model.whole() });

@@ -4,7 +4,7 @@ use anyhow::Result;
 use prefixlab_core::rows::Example;
 use prefixlab_core::task::PromptFormat;
 use prefixlab_core::tuning::Collection;
-use prefixlab_data::json::for_each_item;
+use prefixlab_data::table::json::for_each_item;
 use prefixlab_engine::manifold::Collector;
 use prefixlab_sweep::job::{MANIFOLD, TRAIN};
 use std::io::{BufReader, Seek};

@@ -1,5 +1,5 @@
 use super::{Job, victim::labelled};
-use crate::link::Event;
+use crate::events::Event;
 use crate::transfer::Mishap;
 use anyhow::{Context, Result};
 use itertools::Itertools;

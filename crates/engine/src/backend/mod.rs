@@ -17,7 +17,7 @@ use gather::Gather;
 use tch::{Device, Kind, Tensor};
 
 pub use cpu::Cpu;
-pub use cuda::{Cuda, graph::Graph};
+pub use cuda::Cuda;
 
 /// The attention over a pack must know these of the model.
 #[derive(Clone, Copy)]
@@ -33,7 +33,7 @@ pub trait Backend: Sync {
     /// Makes the device ready for this back end. It may be called again.
     fn start(&self, _: Device) {}
 
-    /// Whether a step that comes again is replayed as a [`Graph`].
+    /// Whether a step that comes again is replayed as a CUDA graph.
     fn replays_graphs(&self) -> bool {
         false
     }

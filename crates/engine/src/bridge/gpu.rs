@@ -97,3 +97,9 @@ pub fn free_bytes(index: usize) -> Option<u64> {
 pub fn empty_cache() {
     check(pl_gpu_empty_cache());
 }
+
+pub fn synchronize(device: Device) {
+    if let Device::Cuda(index) = device {
+        tch::Cuda::synchronize(index as i64);
+    }
+}

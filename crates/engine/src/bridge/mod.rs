@@ -1,6 +1,7 @@
 //! Safe wrappers for `bridge.cpp`. Like tch's own methods, they panic when libtorch throws.
 
 pub mod gpu;
+pub mod graph;
 
 use crate::thrown::panic_text;
 use std::cell::RefCell;

@@ -88,7 +88,7 @@ impl<'a> Trainer<'a> {
         });
         let learners = learners.collect_vec();
         let sums = Sums::new(model, &learners.iter().map(|learner| learner.kept.shallow_clone()).collect_vec());
-        Trainer { classifier, learners, sums, updates: Graphs::new(model.runtime) }
+        Trainer { classifier, learners, sums, updates: model.runtime.graphs() }
     }
 
     pub fn is_finished(&self) -> bool {

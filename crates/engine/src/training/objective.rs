@@ -46,7 +46,7 @@ pub struct Sums {
 
 impl Sums {
     pub fn new(model: &Model, prefixes: &[Tensor]) -> Sums {
-        let (contexts, graphs) = (Tensor::cat(prefixes, 0), Graphs::new(model.runtime));
+        let (contexts, graphs) = (Tensor::cat(prefixes, 0), model.runtime.graphs());
         let losses = Tensor::zeros([prefixes.len() as i64], (Kind::Float, model.runtime.device));
         Sums { gradient: contexts.zeros_like(), contexts, losses, graphs }
     }
@@ -76,7 +76,7 @@ impl Objective<'_> {
         let sharing = if rows_differ { Sharing::Nothing } else { Sharing::Starts };
         let purpose = if self.training.dropout { dropout::purpose(&model.config) } else { Purpose::Gradient };
 
-        for layout in Layout::all(model, &sequences, sharing, purpose) {
+        for layout in model.layouts(&sequences, sharing, purpose) {
             go_on()?;
             self.add_pack(layout, sums);
         }
@@ -87,7 +87,7 @@ impl Objective<'_> {
         let (model, Training { adversary, dropout, .. }) = (self.classifier.model, self.training);
         let passes = 1 + adversary.map_or(0, |pgd| pgd.pgd_steps);
         let mut stage = sums.graphs.stage(model.is_worth_a_graph(std::slice::from_ref(&layout), model.config.layers));
-        let pack = Pack::stage(model, layout, passes, &mut stage);
+        let pack = model.stage_pack(layout, passes, &mut stage);
         let targets = self.targets(&pack.layout, sums.losses.numel(), &mut stage);
         let seed = |sequence: usize| self.draws[sequence].seed;
         let dropouts = dropout.then(|| Dropout::stage(model.dropout_tables(), &pack, passes, seed, &mut stage));

@@ -6,7 +6,7 @@ use prefixlab_engine::pack::{Pack, in_given_order};
 
 /// The residual stream at each sequence's last position, `[sequences, depth, width]`.
 fn states(model: &Model, contexts: &Tensor, sequences: &[Sequence], sharing: Sharing, pass: Pass) -> Tensor {
-    let packs: Vec<_> = Pack::all(model, sequences, sharing, Purpose::Scoring).collect();
+    let packs: Vec<_> = model.packs(sequences, sharing, Purpose::Scoring).collect();
     let of_pack = |pack| model.forward(pack, contexts, Pass { kept_states: pass.depth, ..pass }).states;
     let parts: Vec<_> = packs.iter().map(|pack| pack.used(&Tensor::stack(&of_pack(pack), 1))).collect();
     in_given_order(&parts, packs.iter().flat_map(|pack| pack.layout.sequences()))
@@ -135,7 +135,7 @@ fn one_long_text_does_not_make_padded_attention_pad_many_short_ones() {
     let sequences: Vec<_> = (0..300)
         .map(|index| Sequence { tokens: &tokens[..if index == 150 { 1000 } else { 20 }], context: 0..10, reads: 1 })
         .collect();
-    let packs: Vec<_> = Layout::all(&model, &sequences, Sharing::Nothing, Purpose::Scoring).collect();
+    let packs: Vec<_> = model.layouts(&sequences, Sharing::Nothing, Purpose::Scoring).collect();
     assert_eq!(packs.iter().map(|pack| pack.used_rows(Asking::Reads)).sum::<usize>(), 300);
     let with_the_long_one = packs.iter().find(|pack| pack.spans.iter().any(|span| span.sequence == 150)).unwrap();
     assert!(with_the_long_one.spans.len() <= 2);

@@ -94,7 +94,7 @@ fn states_and_gradients(world: &World, sequences: &[Sequence], sharing: Sharing)
     let offset = upload(&vec![0f32; width as usize], model.runtime.device).set_requires_grad(true);
     let states = |purpose| {
         let mut each = Vec::new();
-        for pack in Pack::all(model, sequences, sharing, purpose) {
+        for pack in model.packs(sequences, sharing, purpose) {
             let offsets = offset.expand([pack.layout.rows(Asking::All) as i64, -1], false);
             let last = model.forward(&pack, &contexts, Pass { offsets: Some(&offsets), ..model.whole() }).last;
             let own = |reads: &std::ops::Range<usize>| last.narrow(0, reads.start as i64, reads.len() as i64);

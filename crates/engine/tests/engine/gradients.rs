@@ -106,7 +106,7 @@ fn with_offset_loss(world: &World, rows: &[Labelled], test: impl FnOnce(&Pack, &
     let world = World::on(Tiny::default(), runtime, world.model.precision);
     let (model, prefix) = (&world.model, world.random_prefix(3, 1));
     let classifier = Classifier::new(model, &world.encoder().labels);
-    let pack = Pack::all(model, &prefix.sequences(ids(rows)), Sharing::Nothing, Purpose::Gradient).next().unwrap();
+    let pack = model.packs(&prefix.sequences(ids(rows)), Sharing::Nothing, Purpose::Gradient).next().unwrap();
     assert_eq!(pack.layout.spans.len(), rows.len());
     let gold = classifier.classes(rows.iter().map(|row| row.label));
     let loss = |offsets: &Tensor| {
@@ -193,7 +193,7 @@ fn importance_is_each_attention_weight_times_its_finite_difference() {
         let maps = attention_maps::maps(&classifier, &prefix.keys_values, &ids(&rows)).unwrap().remove(1);
 
         let sequence = [Sequence { tokens, context: 0..3, reads: tokens.len() }];
-        let pack = Pack::all(&world.model, &sequence, Sharing::Nothing, Purpose::Maps).next().unwrap();
+        let pack = world.model.packs(&sequence, Sharing::Nothing, Purpose::Maps).next().unwrap();
         // Scaling one weight by 1 + ε moves the sum by ε times the weight times its gradient.
         let scaled = |head: i64, row: usize, column: usize, factor: f64| {
             let tap = |weights: Tensor| {

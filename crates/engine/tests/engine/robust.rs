@@ -30,9 +30,8 @@ fn collection_matches_a_singular_value_decomposition_of_the_correct_rows() {
     let (model, prefix) = (&world.model, world.random_prefix(4, 1));
     let classifier = Classifier::new(model, &world.encoder().labels);
     let correct = world.rows(200, 1).into_iter().filter_map(|row| {
-        let pack = Pack::all(model, &prefix.sequences([&row.input.ids[..]]), Sharing::Nothing, Purpose::Scoring)
-            .next()
-            .unwrap();
+        let pack =
+            model.packs(&prefix.sequences([&row.input.ids[..]]), Sharing::Nothing, Purpose::Scoring).next().unwrap();
         let output = model.forward(&pack, &prefix.keys_values, Pass { kept_states: 2, ..model.whole() });
         let predicted = classifier.logits_at(&pack.used(&output.last)).argmax(1, false).int64_value(&[0]);
         (predicted as usize == row.label).then(|| Tensor::stack(&output.states, 0).select(1, 0))

@@ -3,8 +3,8 @@
 use super::source::Keys;
 use anyhow::Result;
 use itertools::Itertools;
-use prefixlab_data::keys::{LABEL, TaskKeys};
 use prefixlab_data::labels::Labels;
+use prefixlab_data::{LABEL, keys::TaskKeys};
 
 /// The paper's tasks, with its templates. The spelling in SNLI's is its own.
 const BUILT_IN: [BuiltIn; 3] = [

@@ -4,7 +4,6 @@
 //! fused attention, no sort in a gradient, and whole steps replayed as graphs. It shares its weights with the
 //! reference, which [`crate::self_check`] holds it to.
 
-pub mod graph;
 mod masked;
 mod varlen;
 

@@ -1,7 +1,7 @@
 //! Parquet, with the class names that Hugging Face's `datasets` keeps in it.
 
-use super::table::{Each, Field, Row};
-use super::text::{self, MAX_ROW_BYTES, TOO_LONG};
+use super::{Each, Field, Row};
+use crate::text::{self, MAX_ROW_BYTES, TOO_LONG};
 use anyhow::{Context, Result, anyhow, ensure};
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::Field as ParquetField;

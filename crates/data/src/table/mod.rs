@@ -1,7 +1,10 @@
 //! Any data file as rows of cells.
 
-use super::text::Meter;
-use super::{delimited, json, parquet};
+mod delimited;
+pub mod json;
+mod parquet;
+
+use crate::text::Meter;
 use anyhow::{Context, Result};
 use encoding_rs::Encoding;
 use schemars::JsonSchema;
@@ -125,6 +128,6 @@ pub fn for_each_row(path: &Path, layout: &Layout, each: Each) -> Result<()> {
     }
 }
 
-pub(super) fn at_line(path: &Path, number: u64) -> String {
+fn at_line(path: &Path, number: u64) -> String {
     format!("{}, line {number}", path.display())
 }

@@ -1,6 +1,6 @@
 //! The kernels of a step, recorded once and then launched in one call.
 
-use crate::bridge::{Failure, check};
+use super::{Failure, check};
 use anyhow::Result;
 use libloading::Library;
 use rustix::fs::{MemfdFlags, memfd_create};

@@ -3,7 +3,7 @@
 
 #include <ATen/cuda/CUDAGraph.h>
 
-#include "../../bridge/guarded.h"
+#include "guarded.h"
 
 using at::cuda::CUDAGraph;
 

@@ -1,7 +1,7 @@
 //! CSV and its kin, and lines of a label, a space and a text.
 
-use super::table::{Each, Field, Format, Row, at_line};
-use super::text::{MAX_ROW_BYTES, Meter, NOT_UTF_8, TOO_LONG, lines};
+use super::{Each, Field, Format, Row, at_line};
+use crate::text::{MAX_ROW_BYTES, Meter, NOT_UTF_8, TOO_LONG, lines};
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use std::{io::BufRead, path::Path};
@@ -127,7 +127,7 @@ pub fn for_each_line(path: &Path, text: impl BufRead, each: Each) -> Result<()> 
         text,
         &mut |row| {
             each(&mut Row {
-                names: vec![crate::keys::LABEL, "text"],
+                names: vec![crate::LABEL, "text"],
                 cells: std::mem::take(&mut row.cells),
                 ..Row::default()
             })

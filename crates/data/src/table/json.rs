@@ -1,7 +1,7 @@
 //! JSON Lines, and one JSON array, each read a row at a time.
 
-use super::table::{Each, Field, Row, at_line};
-use super::text::lines;
+use super::{Each, Field, Row, at_line};
+use crate::text::lines;
 use anyhow::{Context, Result, anyhow};
 use serde::de::{DeserializeOwned, Deserializer, Error, SeqAccess, Visitor};
 use serde_json::{Map, Value};

@@ -1,5 +1,7 @@
 //! A frozen decoder over packs: the one forward pass, for every family of models.
 
+mod packing;
+
 use crate::backend::attention::{Tap, Weighting};
 use crate::backend::{Backend, Heads};
 use crate::blocks::{Block, Ends, Weights};
@@ -305,10 +307,6 @@ impl Model {
 
     pub fn heads(&self) -> Heads {
         Heads { count: self.config.heads, width: self.config.head_width }
-    }
-
-    pub(crate) fn count_tokens(&self, tokens: usize) {
-        self.tokens.set(self.tokens.get() + tokens as u64);
     }
 
     /// The tokens that have gone through the model since the last call.
