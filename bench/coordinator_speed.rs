@@ -19,7 +19,7 @@ async fn main() -> Result<()> {
     throughput().await
 }
 
-async fn crew(access: &Access) -> Result<Vec<StandIn>> {
+async fn config(access: &Access) -> Result<Vec<StandIn>> {
     let mut workers = Vec::new();
     for index in 0..WORKERS {
         workers.push(StandIn::join(access, hello(&format!("w{index}"))).await?);
@@ -32,7 +32,7 @@ async fn busy_share() -> Result<()> {
     let project = Project::default();
     let _server = project.serve("");
     let (client, spells) = (Client::connect(&project.access()).await?, Arc::new(Mutex::new(Vec::new())));
-    for mut worker in crew(&project.access()).await? {
+    for mut worker in config(&project.access()).await? {
         let spells = spells.clone();
         tokio::spawn(async move {
             while let Ok(assignment) = worker.assignment().await {
@@ -61,7 +61,7 @@ async fn throughput() -> Result<()> {
     let project = Project::default();
     let server = project.serve("");
     let client = Client::connect(&project.access()).await?;
-    crew(&project.access()).await?.into_iter().for_each(|worker| drop(tokio::spawn(worker.work(Duration::ZERO))));
+    config(&project.access()).await?.into_iter().for_each(|worker| drop(tokio::spawn(worker.work(Duration::ZERO))));
     let submitted = Instant::now();
     stand_in::submit(&client, "empty", independent(EMPTY_JOBS)).await?;
     let (started, mut slowest) = (Instant::now(), Duration::ZERO);

@@ -1,6 +1,6 @@
 use clap::{Args, Parser, Subcommand, value_parser};
 use encoding_rs::Encoding;
-use prefixlab_coordinator::{reader::Place, scheduler::Limits};
+use prefixlab_coordinator::{reader::LabLocation, scheduler::Limits};
 use prefixlab_core::lab::Lab;
 use prefixlab_data::columns::Column;
 use prefixlab_devices::Slot;
@@ -202,7 +202,7 @@ pub enum PredictFormat {
 }
 
 impl PredictOptions {
-    pub async fn chosen<'a>(&self, place: &'a Place) -> anyhow::Result<Selection<'a>> {
+    pub async fn chosen<'a>(&self, place: &'a LabLocation) -> anyhow::Result<Selection<'a>> {
         Chosen { sweep: self.sweep.clone(), filters: self.filters.clone() }.selection(place).await
     }
 }
@@ -342,7 +342,7 @@ struct Filters {
 const FILTERS: &str = "Keep only (each may be repeated)";
 
 impl Chosen {
-    pub async fn selection(self, place: &Place) -> anyhow::Result<Selection<'_>> {
+    pub async fn selection(self, place: &LabLocation) -> anyhow::Result<Selection<'_>> {
         let Chosen { sweep, filters: Filters { model, task, seed, prefix, attack, defence, variant } } = self;
         let filters =
             prefixlab_report::selection::AXES.into_iter().zip([model, task, seed, prefix, attack, defence, variant]);
@@ -437,8 +437,8 @@ pub struct LimitOptions {
 }
 
 impl Arguments {
-    pub fn place(&self) -> Place {
-        self.access.clone().map_or_else(|| Place::Folder(Lab { folder: self.dir.clone() }), Place::Remote)
+    pub fn place(&self) -> LabLocation {
+        self.access.clone().map_or_else(|| LabLocation::Folder(Lab { folder: self.dir.clone() }), LabLocation::Remote)
     }
 }
 

@@ -1,10 +1,10 @@
 //! `doctor`: checks what a run needs, and says how to mend what it lacks.
 
 use crate::arguments::DeviceOptions;
-use crate::crew::{Crew, ask_worker};
 use crate::output::say;
+use crate::worker_config::{WorkerConfig, ask_worker};
 use anyhow::{Context, Result, bail};
-use prefixlab_coordinator::reader::Place;
+use prefixlab_coordinator::reader::LabLocation;
 use prefixlab_core::precision::Precision;
 use prefixlab_devices::{Device, Slot};
 use prefixlab_models::hub;
@@ -15,22 +15,23 @@ use std::path::Path;
 const ENOUGH_BYTES: u64 = 2 << 30;
 
 /// Returns whether all is well.
-pub fn doctor(place: &Place, options: &DeviceOptions) -> Result<bool> {
+pub fn doctor(place: &LabLocation, options: &DeviceOptions) -> Result<bool> {
     let mut checks = vec![("libtorch".to_string(), probe(Slot::Cpu))];
-    let crew = Crew::choose(options, false);
-    match &crew {
-        Ok(crew) => checks
-            .extend(crew.devices.iter().map(|device| (device.slot.to_string(), check_device(device, crew.threads)))),
+    let config = WorkerConfig::choose(options, false);
+    match &config {
+        Ok(config) => checks.extend(
+            config.devices.iter().map(|device| (device.slot.to_string(), check_device(device, config.threads))),
+        ),
         Err(error) => checks.push(("devices".into(), Err(anyhow::anyhow!("{error:#}")))),
     }
     match place {
-        Place::Folder(lab) => checks.push(("lab".into(), check_folder(&lab.folder, "--dir"))),
-        Place::Remote(_) => {
+        LabLocation::Folder(lab) => checks.push(("lab".into(), check_folder(&lab.folder, "--dir"))),
+        LabLocation::Remote(_) => {
             let reached = tokio::runtime::Handle::current().block_on(place.connect());
             checks.push(("coordinator".into(), reached.map(|_| "it answers".into())));
         }
     }
-    checks.extend(crew.iter().map(|crew| ("worker cache".into(), check_folder(&crew.cache, "--cache"))));
+    checks.extend(config.iter().map(|config| ("worker cache".into(), check_folder(&config.cache, "--cache"))));
     checks.push(("model cache".into(), hub::cache_folder().and_then(|folder| check_folder(&folder, "HF_HOME"))));
     let offline = "HF_HUB_OFFLINE is set, so only what is cached can be used";
     checks.push((

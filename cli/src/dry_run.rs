@@ -1,10 +1,10 @@
 //! What a run would do, and about how long it would take.
 
-use crate::crew::{Crew, ask_worker};
 use crate::output;
 use crate::prepare::Prepared;
+use crate::worker_config::{WorkerConfig, ask_worker};
 use anyhow::Result;
-use prefixlab_coordinator::{reader::Place, store::Table};
+use prefixlab_coordinator::{reader::LabLocation, store::Table};
 use prefixlab_core::plan::{Input, Node, Plan, json};
 use prefixlab_core::{digest::Digest, precision::Precision};
 use prefixlab_report::format::{Format, bytes, duration, harmless};
@@ -18,16 +18,16 @@ const GPU_GUESS: f64 = 30e12;
 /// Less work than this says more about overheads than about a device.
 const ENOUGH_SECONDS: f64 = 5.0;
 
-pub async fn print(prepared: &Prepared, place: &Place, crew: &Crew) -> Result<()> {
+pub async fn print(prepared: &Prepared, place: &LabLocation, config: &WorkerConfig) -> Result<()> {
     let plan = &prepared.planned.plan;
-    let measured = measured_rates(place, &crew.kind()).await?;
+    let measured = measured_rates(place, &config.kind()).await?;
     let overall = match measured.get("") {
         Some(&rate) => Ok((rate, "by this lab's earlier jobs")),
-        None => rate_before_any_job(plan, crew),
+        None => rate_before_any_job(plan, config),
     };
     let rate = |kind: &str| measured.get(kind).copied().unwrap_or(overall.as_ref().map_or(f64::INFINITY, |it| it.0));
 
-    let (on_a_gpu, precision) = (crew.devices[0].is_gpu(), prepared.precision.unwrap_or(crew.devices[0].precision));
+    let (on_a_gpu, precision) = (config.devices[0].is_gpu(), prepared.precision.unwrap_or(config.devices[0].precision));
     let (mut seconds, mut ends, originals) = (Vec::new(), Vec::<f64>::new(), originals(plan, precision));
     for (index, (node, reused)) in plan.nodes.iter().zip(&prepared.reused).enumerate() {
         seconds.push(if reused.is_some() || originals[index] != index { 0.0 } else { node.cost / rate(&node.kind) });
@@ -55,10 +55,10 @@ pub async fn print(prepared: &Prepared, place: &Place, crew: &Crew) -> Result<()
         Format::Table,
     )?;
 
-    let (reused, workers) = (prepared.reused.iter().flatten().count(), crew.devices.len());
+    let (reused, workers) = (prepared.reused.iter().flatten().count(), config.devices.len());
     let total = ends.into_iter().fold(seconds.iter().sum::<f64>() / workers as f64, f64::max);
     let time = match overall {
-        Ok((_, basis)) => format!("About {} on {workers} x {} ({basis}).", duration(total), crew.kind()),
+        Ok((_, basis)) => format!("About {} on {workers} x {} ({basis}).", duration(total), config.kind()),
         Err(error) => harmless(&format!("The time is not known, as no worker starts here: {error:#}"), &[]),
     };
     let shards = plan.nodes.len();
@@ -66,13 +66,13 @@ pub async fn print(prepared: &Prepared, place: &Place, crew: &Crew) -> Result<()
 }
 
 /// Operations per second, and where that figure comes from. CPUs of one name can differ by more than twice.
-fn rate_before_any_job(plan: &Plan, crew: &Crew) -> Result<(f64, &'static str)> {
-    let device = &crew.devices[0];
+fn rate_before_any_job(plan: &Plan, config: &WorkerConfig) -> Result<(f64, &'static str)> {
+    let device = &config.devices[0];
     if device.is_gpu() {
         return Ok((GPU_GUESS, "a guess, until this lab has timed the device"));
     }
     let precision = plan.precision.unwrap_or(device.precision).to_string();
-    let products: f64 = ask_worker(&["speed", &crew.threads.to_string(), &precision])?.parse()?;
+    let products: f64 = ask_worker(&["speed", &config.threads.to_string(), &precision])?.parse()?;
     Ok((CPU_EFFICIENCY * products, "by a short test of its speed"))
 }
 
@@ -91,7 +91,7 @@ fn originals(plan: &Plan, precision: Precision) -> Vec<usize> {
 }
 
 /// By kind of job, and under the empty name for all kinds together.
-async fn measured_rates(place: &Place, device: &str) -> Result<HashMap<String, f64>> {
+async fn measured_rates(place: &LabLocation, device: &str) -> Result<HashMap<String, f64>> {
     if place.is_new() {
         return Ok(HashMap::new());
     }

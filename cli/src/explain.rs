@@ -1,14 +1,14 @@
 //! `explain`: one more job on the rows of a finished cell.
 
 use crate::arguments::ExplainOptions;
-use crate::crew::Crew;
 use crate::output::print;
 use crate::prepare::Prepared;
 use crate::stored::StoredSweep;
+use crate::worker_config::WorkerConfig;
 use crate::{Ending, files, monitor, progress, run};
 use anyhow::{Context, Result, bail};
 use itertools::Itertools;
-use prefixlab_coordinator::reader::Place;
+use prefixlab_coordinator::reader::LabLocation;
 use prefixlab_core::behaviour::Subject;
 use prefixlab_core::note;
 use prefixlab_core::plan::{CLEAN, Input, Node, Plan, UNDEFENDED};
@@ -16,7 +16,7 @@ use prefixlab_report::cell::Cell;
 use prefixlab_report::explanations;
 use prefixlab_sweep::planner::explain;
 
-pub async fn explain(place: &Place, options: ExplainOptions) -> Result<Ending> {
+pub async fn explain(place: &LabLocation, options: ExplainOptions) -> Result<Ending> {
     let selection = options.chosen.selection(place).await?;
     let sweep = StoredSweep::read(&selection).await?;
     let subject = match (options.row, options.text, options.summary) {
@@ -51,9 +51,12 @@ pub async fn explain(place: &Place, options: ExplainOptions) -> Result<Ending> {
 
     let prepared = Prepared::of_plan(plan, place).await?;
     let status = match place {
-        Place::Folder(lab) if lab.live_access_file().is_none() => {
-            let job =
-                run::Local { crew: &Crew::choose(&options.devices, false)?, limits: Default::default(), page: None };
+        LabLocation::Folder(lab) if lab.live_access_file().is_none() => {
+            let job = run::Local {
+                config: &WorkerConfig::choose(&options.devices, false)?,
+                limits: Default::default(),
+                page: None,
+            };
             match job.run(lab, prepared).await? {
                 Ok(status) => status,
                 Err(signal) => return Ok(Ending::Signalled(signal)),

@@ -5,7 +5,7 @@ use crate::output::say;
 use crate::stored::{StoredSweep, holding};
 use crate::trained::Trained;
 use anyhow::{Context, Result, bail, ensure};
-use prefixlab_coordinator::{reader::Place, store::Store};
+use prefixlab_coordinator::{reader::LabLocation, store::Store};
 use prefixlab_core::lab::Lab;
 use prefixlab_core::note;
 use prefixlab_core::plan::{CLEAN, Origin, Role, UNDEFENDED};
@@ -76,7 +76,7 @@ pub async fn adapters(selection: &Selection<'_>, folder: &Path) -> Result<()> {
 
 pub async fn bundle(selection: &Selection<'_>, folder: &Path, with_text: bool) -> Result<()> {
     let lab = match selection.place {
-        Place::Folder(lab) if !lab.is_on_network() || lab.live_access_file().is_none() => lab,
+        LabLocation::Folder(lab) if !lab.is_on_network() || lab.live_access_file().is_none() => lab,
         _ => bail!(
             "a bundle is read straight from the lab folder; give that with --dir, and on NFS stop its coordinator first"
         ),

@@ -1,13 +1,11 @@
 //! The `prefixlab` command. Results go to standard output, and everything else to standard error.
 
 mod arguments;
-mod crew;
 mod doctor;
 mod dry_run;
 mod explain;
 mod export;
 mod files;
-mod fleet;
 mod init;
 mod monitor;
 mod output;
@@ -19,8 +17,10 @@ mod serve;
 mod signals;
 mod slurm;
 mod stored;
+mod supervisor;
 mod tables;
 mod trained;
+mod worker_config;
 
 use anyhow::Result;
 use arguments::{Arguments, Command};

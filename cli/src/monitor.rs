@@ -4,7 +4,7 @@ use crate::output::say;
 use crate::progress::Watcher;
 use anyhow::{Result, ensure};
 use itertools::Itertools;
-use prefixlab_coordinator::reader::Place;
+use prefixlab_coordinator::reader::LabLocation;
 use prefixlab_core::note;
 use prefixlab_proto::{Cancellation, GcOptions, JobStatus, LabStatus, SweepStatus};
 use prefixlab_report::format::{self, Format, bytes, harmless, render};
@@ -17,7 +17,7 @@ const REFRESH: Duration = Duration::from_secs(1);
 const SHOWN_PER_STATE: usize = 12;
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
-pub async fn status(place: &Place, sweep: &str, watch: bool, format: Format) -> Result<()> {
+pub async fn status(place: &LabLocation, sweep: &str, watch: bool, format: Format) -> Result<()> {
     let (mut status, watcher, mut shown) = (known_status(place, sweep).await?, Watcher::new(place), String::new());
     loop {
         let text = match format {
@@ -40,7 +40,7 @@ pub async fn status(place: &Place, sweep: &str, watch: bool, format: Format) -> 
     }
 }
 
-pub async fn logs(place: &Place, sweep: &str, job: &str, follow: bool) -> Result<()> {
+pub async fn logs(place: &LabLocation, sweep: &str, job: &str, follow: bool) -> Result<()> {
     let sql = "
         SELECT line, at, job, shard, attempt, text FROM logs
         WHERE line > CAST(?1 AS INTEGER) AND ?2 IN ('', sweep) AND instr(job, ?3) GROUP BY line ORDER BY line";
@@ -60,14 +60,14 @@ pub async fn logs(place: &Place, sweep: &str, job: &str, follow: bool) -> Result
     }
 }
 
-pub async fn cancel(place: &Place, sweep: String, job: String) -> Result<()> {
+pub async fn cancel(place: &LabLocation, sweep: String, job: String) -> Result<()> {
     let what = if job.is_empty() { "the unfinished jobs".into() } else { job.clone() };
     let revision = place.connect().await?.rpc().cancel(Cancellation { sweep, job }).await?.into_inner();
     note!("cancelled {what} of {}@{}; `prefixlab retry` undoes that", revision.sweep, revision.number);
     Ok(())
 }
 
-pub async fn gc(place: &Place, dry_run: bool, earlier_revisions: bool) -> Result<()> {
+pub async fn gc(place: &LabLocation, dry_run: bool, earlier_revisions: bool) -> Result<()> {
     let collected = place.collect_garbage(GcOptions { dry_run, earlier_revisions }).await?;
     say(&format!(
         "{} {} artifacts, {}",
@@ -77,7 +77,7 @@ pub async fn gc(place: &Place, dry_run: bool, earlier_revisions: bool) -> Result
     ))
 }
 
-async fn known_status(place: &Place, sweep: &str) -> Result<LabStatus> {
+async fn known_status(place: &LabLocation, sweep: &str) -> Result<LabStatus> {
     let status = place.status(sweep).await?;
     ensure!(
         sweep.is_empty() || !status.sweeps.is_empty(),

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use itertools::Itertools;
-use prefixlab_coordinator::reader::Place;
+use prefixlab_coordinator::reader::LabLocation;
 use prefixlab_core::digest::Digest;
 use prefixlab_core::note;
 use prefixlab_core::plan::{Named, Plan, json};
@@ -27,7 +27,7 @@ pub struct Prepared {
 }
 
 /// `device` is the kind on which new jobs are expected to run, if that is known.
-pub async fn prepare(path: &Path, place: &Place, device: Option<String>) -> Result<Prepared> {
+pub async fn prepare(path: &Path, place: &LabLocation, device: Option<String>) -> Result<Prepared> {
     let sweep = Sweep::read(path)?;
     let models: OnceCell<Vec<LocalModel>> = OnceCell::new();
     let open_models = || {
@@ -59,15 +59,15 @@ pub async fn prepare(path: &Path, place: &Place, device: Option<String>) -> Resu
 
 impl Prepared {
     /// For a plan that reads only what the lab holds.
-    pub async fn of_plan(plan: Plan, place: &Place) -> Result<Prepared> {
+    pub async fn of_plan(plan: Plan, place: &LabLocation) -> Result<Prepared> {
         let finished = Finished::in_lab(place).await?;
         let (reused, precision) = (finished.reused(&plan, place), plan.precision.or(finished.precision));
         let planned = Planned { plan, uploads: HashMap::new(), warnings: Vec::new() };
         Ok(Prepared { planned, reused, precision, source: String::new(), model_files: HashMap::new() })
     }
 
-    pub async fn submit(mut self, place: &Place, client: &Client, priority: i32) -> Result<Revision> {
-        if let Place::Folder(lab) = place {
+    pub async fn submit(mut self, place: &LabLocation, client: &Client, priority: i32) -> Result<Revision> {
+        if let LabLocation::Folder(lab) = place {
             self.model_files.iter().try_for_each(|(digest, path)| lab.artifacts().link(*digest, path))?;
         }
         let plan = json(&self.planned.plan);
@@ -96,7 +96,7 @@ struct Finished {
 }
 
 impl Finished {
-    async fn in_lab(place: &Place) -> Result<Finished> {
+    async fn in_lab(place: &LabLocation) -> Result<Finished> {
         let mut finished = Finished::default();
         if place.is_new() {
             return Ok(finished);
@@ -111,8 +111,9 @@ impl Finished {
         Ok(finished)
     }
 
-    fn reused(&self, plan: &Plan, place: &Place) -> Vec<Option<String>> {
-        let is_there = |output: &Digest| !matches!(place, Place::Folder(lab) if !lab.artifacts().contains(*output));
+    fn reused(&self, plan: &Plan, place: &LabLocation) -> Vec<Option<String>> {
+        let is_there =
+            |output: &Digest| !matches!(place, LabLocation::Folder(lab) if !lab.artifacts().contains(*output));
         let mut found: Vec<Option<&(Named, String)>> = Vec::new();
         for node in &plan.nodes {
             let inputs = node.resolve(|other| found[other].map(|(outputs, _)| outputs));

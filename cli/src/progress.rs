@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 use backon::{ConstantBuilder, Retryable};
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
-use prefixlab_coordinator::reader::Place;
+use prefixlab_coordinator::reader::LabLocation;
 use prefixlab_core::{log::LastWarning, note};
 use prefixlab_proto::job_status::State;
 use prefixlab_proto::{Client, JobStatus, LabStatus, Revision, SweepName, SweepStatus, describe, is_refusal};
@@ -19,12 +19,12 @@ const BAR_STEPS: u64 = 1000;
 
 /// Asks a coordinator for its status again and again, through its restarts.
 pub struct Watcher<'a> {
-    place: &'a Place,
+    place: &'a LabLocation,
     client: Cell<Option<Client>>,
 }
 
 impl<'a> Watcher<'a> {
-    pub fn new(place: &'a Place) -> Watcher<'a> {
+    pub fn new(place: &'a LabLocation) -> Watcher<'a> {
         Watcher { place, client: Cell::new(None) }
     }
 
@@ -46,7 +46,7 @@ impl<'a> Watcher<'a> {
     }
 }
 
-pub async fn follow(place: &Place, revision: &Revision) -> Result<SweepStatus> {
+pub async fn follow(place: &LabLocation, revision: &Revision) -> Result<SweepStatus> {
     let (watcher, mut display, started) = (Watcher::new(place), Display::new()?, Instant::now());
     loop {
         let Some(status) =

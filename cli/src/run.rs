@@ -2,25 +2,25 @@
 //! coordinator.
 
 use crate::arguments::{PageOptions, RunOptions, SubmitOptions};
-use crate::crew::Crew;
-use crate::fleet::Fleet;
 use crate::prepare::{Prepared, prepare};
 use crate::serve::{open_page, own_lab};
 use crate::signals::Stop;
+use crate::supervisor::LocalWorkers;
+use crate::worker_config::WorkerConfig;
 use crate::{Ending, dry_run, monitor, progress, tables};
 use anyhow::Result;
-use prefixlab_coordinator::reader::Place;
+use prefixlab_coordinator::reader::LabLocation;
 use prefixlab_coordinator::scheduler::Limits;
 use prefixlab_coordinator::server::{Options, Server};
-use prefixlab_core::lab::{Lab, Tenure};
+use prefixlab_core::lab::{Lab, ServerMode};
 use prefixlab_core::note;
 use prefixlab_proto::{Client, Revision, SweepName, SweepStatus};
 
-pub async fn run(place: &Place, options: RunOptions) -> Result<Ending> {
-    let (lab, crew) = (own_lab(place)?, Crew::choose(&options.devices, true)?);
-    let prepared = prepare(&options.sweep, place, Some(crew.kind())).await?;
+pub async fn run(place: &LabLocation, options: RunOptions) -> Result<Ending> {
+    let (lab, config) = (own_lab(place)?, WorkerConfig::choose(&options.devices, true)?);
+    let prepared = prepare(&options.sweep, place, Some(config.kind())).await?;
     if options.dry_run {
-        return dry_run::print(&prepared, place, &crew).await.map(|()| Ending::Done);
+        return dry_run::print(&prepared, place, &config).await.map(|()| Ending::Done);
     }
     if options.fetch_only {
         note!(
@@ -29,7 +29,7 @@ pub async fn run(place: &Place, options: RunOptions) -> Result<Ending> {
         );
         return Ok(Ending::Done);
     }
-    let local = Local { crew: &crew, limits: options.limits.limits(), page: Some(&options.page) };
+    let local = Local { config: &config, limits: options.limits.limits(), page: Some(&options.page) };
     match local.run(lab, prepared).await? {
         Ok(status) => conclude(place, &status).await,
         Err(signal) => Ok(Ending::Signalled(signal)),
@@ -38,7 +38,7 @@ pub async fn run(place: &Place, options: RunOptions) -> Result<Ending> {
 
 /// A coordinator and workers that last for one plan.
 pub struct Local<'a> {
-    pub crew: &'a Crew,
+    pub config: &'a WorkerConfig,
     pub limits: Limits,
     pub page: Option<&'a PageOptions>,
 }
@@ -46,13 +46,14 @@ pub struct Local<'a> {
 impl Local<'_> {
     /// How the plan ended, or the signal that stopped it.
     pub async fn run(self, lab: &Lab, prepared: Prepared) -> Result<Result<SweepStatus, u8>> {
-        let (Local { crew, limits, page }, place) = (self, &Place::Folder(lab.clone()));
-        crew.check_fits(&prepared)?;
+        let (Local { config, limits, page }, place) = (self, &LabLocation::Folder(lab.clone()));
+        config.check_fits(&prepared)?;
         let mut stop = Stop::listen()?;
         let server =
-            Server::start(lab, Options { tenure: Tenure::OneSweep, listen: None, advertise: None, limits }).await?;
+            Server::start(lab, Options { mode: ServerMode::Run, listen: None, advertise: None, limits }).await?;
         let is_needed = prepared.reused.iter().any(Option::is_none);
-        let mut fleet = is_needed.then(|| Fleet::start(crew, &server.access_file, Some(&lab.logs()))).transpose()?;
+        let mut workers =
+            is_needed.then(|| LocalWorkers::start(config, &server.access_file, Some(&lab.logs()))).transpose()?;
         let work = async {
             if let Some(page) = page.filter(|_| is_needed) {
                 open_page(place, &server, page).await?;
@@ -61,8 +62,8 @@ impl Local<'_> {
             progress::follow(place, &revision).await
         };
         let deserted = async {
-            match &mut fleet {
-                Some(fleet) => fleet.gone().await,
+            match &mut workers {
+                Some(workers) => workers.gone().await,
                 None => std::future::pending().await,
             }
         };
@@ -76,15 +77,15 @@ impl Local<'_> {
         if let Ok(Err(_)) = outcome {
             note!("stopping; the same command carries on from here");
         }
-        if let Some(fleet) = fleet {
-            fleet.stop(&mut stop).await;
+        if let Some(workers) = workers {
+            workers.stop(&mut stop).await;
         }
         server.stop().await;
         outcome
     }
 }
 
-pub async fn submit(place: &Place, options: SubmitOptions) -> Result<Ending> {
+pub async fn submit(place: &LabLocation, options: SubmitOptions) -> Result<Ending> {
     // First, so that a coordinator that is not there is not found out after a download.
     place.connect().await?;
     let prepared = prepare(&options.sweep, place, None).await?;
@@ -92,12 +93,12 @@ pub async fn submit(place: &Place, options: SubmitOptions) -> Result<Ending> {
     started(place, &revision, options.wait).await
 }
 
-pub async fn retry(place: &Place, sweep: String, wait: bool) -> Result<Ending> {
+pub async fn retry(place: &LabLocation, sweep: String, wait: bool) -> Result<Ending> {
     let revision = place.connect().await?.rpc().retry(SweepName { sweep }).await?.into_inner();
     started(place, &revision, wait).await
 }
 
-async fn started(place: &Place, revision: &Revision, wait: bool) -> Result<Ending> {
+async fn started(place: &LabLocation, revision: &Revision, wait: bool) -> Result<Ending> {
     note!("submitted {}@{}", revision.sweep, revision.number);
     if !wait {
         return Ok(Ending::Done);
@@ -105,7 +106,7 @@ async fn started(place: &Place, revision: &Revision, wait: bool) -> Result<Endin
     conclude(place, &progress::follow(place, revision).await?).await
 }
 
-async fn conclude(place: &Place, status: &SweepStatus) -> Result<Ending> {
+async fn conclude(place: &LabLocation, status: &SweepStatus) -> Result<Ending> {
     tables::summary(place, &format!("{}@{}", status.sweep, status.revision)).await?;
     if status.done == status.total {
         return Ok(Ending::Done);

@@ -2,32 +2,32 @@
 
 use crate::Ending;
 use crate::arguments::{PageOptions, ServeOptions, SlurmOptions, WorkerOptions};
-use crate::crew::Crew;
-use crate::fleet::Fleet;
 use crate::signals::Stop;
-use crate::slurm::Pool;
+use crate::slurm::SlurmPool;
+use crate::supervisor::LocalWorkers;
+use crate::worker_config::WorkerConfig;
 use anyhow::{Context, Result, bail};
-use prefixlab_coordinator::reader::Place;
+use prefixlab_coordinator::reader::LabLocation;
 use prefixlab_coordinator::server::{Options, Server};
-use prefixlab_core::lab::{Lab, Tenure};
+use prefixlab_core::lab::{Lab, ServerMode};
 use prefixlab_core::note;
 use prefixlab_proto::{Access, SweepName, describe};
 use std::path::{PathBuf, absolute};
 
-pub fn own_lab(place: &Place) -> Result<&Lab> {
+pub fn own_lab(place: &LabLocation) -> Result<&Lab> {
     match place {
-        Place::Folder(lab) => Ok(lab),
-        Place::Remote(_) => {
+        LabLocation::Folder(lab) => Ok(lab),
+        LabLocation::Remote(_) => {
             bail!("this command starts a coordinator of its own, so takes --dir; with --access, use `submit`")
         }
     }
 }
 
-pub async fn serve(place: &Place, options: ServeOptions) -> Result<()> {
+pub async fn serve(place: &LabLocation, options: ServeOptions) -> Result<()> {
     let ServeOptions { listen, advertise, limits, page } = options;
     let mut stop = Stop::listen()?;
     let server =
-        Server::start(own_lab(place)?, Options { tenure: Tenure::Lasting, listen, advertise, limits: limits.limits() })
+        Server::start(own_lab(place)?, Options { mode: ServerMode::Serve, listen, advertise, limits: limits.limits() })
             .await?;
     open_page(place, &server, &page).await?;
     note!(
@@ -43,7 +43,7 @@ pub async fn serve(place: &Place, options: ServeOptions) -> Result<()> {
     Ok(())
 }
 
-pub async fn open_page(place: &Place, server: &Server, options: &PageOptions) -> Result<()> {
+pub async fn open_page(place: &LabLocation, server: &Server, options: &PageOptions) -> Result<()> {
     if options.page == "off" {
         return Ok(());
     }
@@ -53,20 +53,23 @@ pub async fn open_page(place: &Place, server: &Server, options: &PageOptions) ->
     Ok(())
 }
 
-pub async fn worker(place: &Place, options: WorkerOptions) -> Result<Ending> {
+pub async fn worker(place: &LabLocation, options: WorkerOptions) -> Result<Ending> {
     let mut stop = Stop::listen()?;
-    let mut fleet =
-        Fleet::start(&Crew::choose(&options.devices, options.allow_commands)?, &lasting_access_file(place), None)?;
-    let idle = fleet.idle_for(options.idle_exit.map(std::time::Duration::from_secs));
+    let mut workers = LocalWorkers::start(
+        &WorkerConfig::choose(&options.devices, options.allow_commands)?,
+        &lasting_access_file(place),
+        None,
+    )?;
+    let idle = workers.idle_for(options.idle_exit.map(std::time::Duration::from_secs));
     tokio::select! {
-        gone = fleet.gone() => gone?,
-        () = idle => fleet.stop(&mut stop).await,
-        _ = stop.requested() => fleet.stop(&mut stop).await,
+        gone = workers.gone() => gone?,
+        () = idle => workers.stop(&mut stop).await,
+        _ = stop.requested() => workers.stop(&mut stop).await,
     }
     Ok(Ending::Done)
 }
 
-pub async fn slurm(place: &Place, options: SlurmOptions) -> Result<Ending> {
+pub async fn slurm(place: &LabLocation, options: SlurmOptions) -> Result<Ending> {
     let status = async || anyhow::Ok(place.connect().await?.rpc().status(SweepName::default()).await?.into_inner());
     status().await?;
     let access_file = absolute(lasting_access_file(place))?;
@@ -86,7 +89,8 @@ pub async fn slurm(place: &Place, options: SlurmOptions) -> Result<Ending> {
         format!("--idle-exit={}", options.idle_exit),
     ];
     worker.extend(options.allow_commands.then(|| "--allow-commands".into()));
-    let mut pool = Pool::new(options.max_workers.into(), &worker, &text(&logs)?, options.sbatch, options.poll).await?;
+    let mut pool =
+        SlurmPool::new(options.max_workers.into(), &worker, &text(&logs)?, options.sbatch, options.poll).await?;
 
     let mut stop = Stop::listen()?;
     note!("keeping up to {} workers in Slurm's queue while there is work", options.max_workers);
@@ -110,9 +114,9 @@ pub async fn slurm(place: &Place, options: SlurmOptions) -> Result<Ending> {
 }
 
 /// It need not exist yet: a worker waits for it.
-fn lasting_access_file(place: &Place) -> PathBuf {
+fn lasting_access_file(place: &LabLocation) -> PathBuf {
     match place {
-        Place::Folder(lab) => lab.access_file(Tenure::Lasting),
-        Place::Remote(file) => file.clone(),
+        LabLocation::Folder(lab) => lab.access_file(ServerMode::Serve),
+        LabLocation::Remote(file) => file.clone(),
     }
 }

@@ -18,24 +18,24 @@ pub fn name_part(job: &str) -> String {
 }
 
 #[derive(Default)]
-struct Job {
+struct SlurmJob {
     is_pending: bool,
     is_held: bool,
     has_worked: bool,
 }
 
-pub struct Pool {
+pub struct SlurmPool {
     max_workers: usize,
     script: String,
     sbatch_options: Vec<String>,
     /// By Slurm's id. Only these are ever cancelled.
-    jobs: BTreeMap<String, Job>,
+    jobs: BTreeMap<String, SlurmJob>,
     shortest_pause: Duration,
     pause: Duration,
     paused_until: Instant,
 }
 
-impl Pool {
+impl SlurmPool {
     /// `worker` is the command that each Slurm job runs. It names the access file, so the script holds no secret.
     pub async fn new(
         max_workers: usize,
@@ -43,7 +43,7 @@ impl Pool {
         logs: &str,
         options: Vec<String>,
         pause: Duration,
-    ) -> Result<Pool> {
+    ) -> Result<SlurmPool> {
         let is_untraceable =
             |option: &&String| ["--array", "-a", "--cluster", "-M"].iter().any(|name| option.starts_with(name));
         if let Some(option) = options.iter().find(is_untraceable) {
@@ -56,7 +56,7 @@ impl Pool {
         // The user's options come later, and so win.
         let defaults = ["--parsable", "--job-name=prefixlab", "--open-mode=append", WARNING, &output].map(String::from);
         let sbatch_options = defaults.into_iter().chain(options).collect();
-        Ok(Pool {
+        Ok(SlurmPool {
             max_workers,
             script,
             sbatch_options,
@@ -104,7 +104,7 @@ impl Pool {
                 reply.lines().last().and_then(|line| line.split(';').next()).filter(|id| id.parse::<u64>().is_ok());
             let id = id.with_context(|| format!("sbatch gave no job id, but {reply:?}"))?;
             info!("submitted Slurm job {id}");
-            self.jobs.insert(id.into(), Job { is_pending: true, ..Job::default() });
+            self.jobs.insert(id.into(), SlurmJob { is_pending: true, ..SlurmJob::default() });
         }
         Ok(())
     }
@@ -121,7 +121,7 @@ impl Pool {
                 Some(state) => {
                     // Slurm holds a job whose launch has failed until a person releases it.
                     let is_held = state.contains("launch failed");
-                    self.jobs.insert(id, Job { is_pending: state.starts_with("PENDING"), is_held, ..job });
+                    self.jobs.insert(id, SlurmJob { is_pending: state.starts_with("PENDING"), is_held, ..job });
                 }
                 None if job.has_worked || !is_work_waiting => info!("Slurm job {id} has ended"),
                 None => self.back_off(&format!(
@@ -132,7 +132,7 @@ impl Pool {
         Ok(())
     }
 
-    async fn cancel(&mut self, chosen: impl Fn(&Job) -> bool) -> Result<()> {
+    async fn cancel(&mut self, chosen: impl Fn(&SlurmJob) -> bool) -> Result<()> {
         let ids: Vec<String> = self.jobs.iter().filter(|(_, job)| chosen(job)).map(|(id, _)| id.clone()).collect();
         if !ids.is_empty() {
             slurm("scancel", &ids, "")

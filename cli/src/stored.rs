@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail};
 use itertools::Itertools;
-use prefixlab_coordinator::reader::Place;
+use prefixlab_coordinator::reader::LabLocation;
 use prefixlab_coordinator::store::{IS_USERS_SWEEP, read_plan};
 use prefixlab_core::artifacts::Artifacts;
 use prefixlab_core::digest::Digest;
@@ -74,10 +74,10 @@ impl StoredSweep {
 }
 
 /// A folder that has an artifact: the lab's own, or `scratch` after a download.
-pub async fn holding(place: &Place, digest: Digest, scratch: &std::path::Path) -> Result<Artifacts> {
+pub async fn holding(place: &LabLocation, digest: Digest, scratch: &std::path::Path) -> Result<Artifacts> {
     match place {
-        Place::Folder(lab) => Ok(lab.artifacts()),
-        Place::Remote(_) => {
+        LabLocation::Folder(lab) => Ok(lab.artifacts()),
+        LabLocation::Remote(_) => {
             let artifacts = Artifacts::at(scratch);
             if !artifacts.contains(digest) {
                 place.connect().await?.download(digest, &artifacts).await?;

@@ -4,7 +4,7 @@ use crate::arguments::{CostOptions, ResultsOptions};
 use crate::output::{print, say};
 use anyhow::Result;
 use itertools::Itertools;
-use prefixlab_coordinator::reader::Place;
+use prefixlab_coordinator::reader::LabLocation;
 use prefixlab_core::note;
 use prefixlab_report::format::{self, Format, harmless};
 use prefixlab_report::grid::{self, Grid, Metric};
@@ -13,7 +13,7 @@ use prefixlab_report::{
 };
 use std::io::IsTerminal;
 
-pub async fn results(place: &Place, options: ResultsOptions) -> Result<()> {
+pub async fn results(place: &LabLocation, options: ResultsOptions) -> Result<()> {
     let (selection, format) = (options.chosen.selection(place).await?, options.format);
     let for_programs = format.is_for_programs();
     let view =
@@ -69,7 +69,7 @@ async fn examples(selection: &Selection<'_>, limit: usize, format: Format) -> Re
     }
 }
 
-pub async fn cost(place: &Place, options: CostOptions) -> Result<()> {
+pub async fn cost(place: &LabLocation, options: CostOptions) -> Result<()> {
     let (selection, format, target) = (options.chosen.selection(place).await?, options.format, options.target);
     match (format.is_for_programs(), options.defences) {
         (true, false) => print(cost::training_numbers(&selection, target).await?, format),
@@ -82,7 +82,7 @@ pub async fn cost(place: &Place, options: CostOptions) -> Result<()> {
 }
 
 /// What a sweep ends with: its tables, and what its jobs warned of.
-pub async fn summary(place: &Place, sweep: &str) -> Result<()> {
+pub async fn summary(place: &LabLocation, sweep: &str) -> Result<()> {
     let selection = Selection::of(place, sweep);
     let others = [
         attacks::measures(&selection).await?,

@@ -8,7 +8,7 @@ use crate::store::{self, Revision, Store, Table, Write};
 use anyhow::Result;
 use prefixlab_core::artifacts::Artifacts;
 use prefixlab_core::digest::Digest;
-use prefixlab_core::lab::{Lab, Tenure};
+use prefixlab_core::lab::{Lab, ServerMode};
 use prefixlab_core::plan::Plan;
 use prefixlab_proto::{LabStatus, Sql, ToWorker, to_worker::Message};
 use std::collections::HashMap;
@@ -125,11 +125,11 @@ impl Dispatcher {
     pub async fn start(
         lab: &Lab,
         mut store: Store,
-        tenure: Tenure,
+        mode: ServerMode,
         limits: Limits,
     ) -> Result<(Handle, tokio::task::JoinHandle<()>)> {
         let revisions = store.latest_revisions().await?;
-        let resumed = if tenure == Tenure::Lasting { &revisions[..] } else { &[] };
+        let resumed = if mode == ServerMode::Serve { &revisions[..] } else { &[] };
         let (scheduler, effects) = Scheduler::resume(limits, store.past(resumed, &lab.artifacts()).await?);
         let (commands, inbox) = mpsc::unbounded_channel();
         let handle = Handle { commands, trouble: Arc::default() };

@@ -10,23 +10,23 @@ use std::path::PathBuf;
 
 /// A lab, as the user names it.
 #[derive(Clone, Debug)]
-pub enum Place {
+pub enum LabLocation {
     Folder(Lab),
     /// The access file of its coordinator.
     Remote(PathBuf),
 }
 
-impl Place {
+impl LabLocation {
     /// Whether it is a folder in which nothing has run yet.
     pub fn is_new(&self) -> bool {
-        matches!(self, Place::Folder(lab) if !lab.database().exists())
+        matches!(self, LabLocation::Folder(lab) if !lab.database().exists())
     }
 
     /// The access file of the lab's coordinator, if one is running or is taken to be.
     pub fn access_file(&self) -> Option<PathBuf> {
         match self {
-            Place::Folder(lab) => lab.live_access_file(),
-            Place::Remote(file) => Some(file.clone()),
+            LabLocation::Folder(lab) => lab.live_access_file(),
+            LabLocation::Remote(file) => Some(file.clone()),
         }
     }
 
@@ -35,23 +35,23 @@ impl Place {
             self.access_file().context("no coordinator is running in this lab; start one with `prefixlab serve`")?;
         let client = Client::connect(&Access::read(&file)?).await;
         match self {
-            Place::Folder(_) => {
+            LabLocation::Folder(_) => {
                 client.context("a coordinator holds this lab; if it listens on loopback, run this on its machine")
             }
-            Place::Remote(_) => client,
+            LabLocation::Remote(_) => client,
         }
     }
 
     /// The folder, if no coordinator stands in the way.
     fn unattended(&self) -> Option<&Lab> {
-        if let (Place::Folder(lab), None) = (self, self.access_file()) { Some(lab) } else { None }
+        if let (LabLocation::Folder(lab), None) = (self, self.access_file()) { Some(lab) } else { None }
     }
 
     pub async fn query(&self, text: &str, parameters: &[&str]) -> Result<Table> {
         let sql =
             Sql { text: text.into(), parameters: parameters.iter().map(|parameter| parameter.to_string()).collect() };
         match self {
-            Place::Folder(lab) if !lab.is_on_network() || self.unattended().is_some() => {
+            LabLocation::Folder(lab) if !lab.is_on_network() || self.unattended().is_some() => {
                 let mut store = Store::open_to_read(lab).await?;
                 let table = store.query(&sql, None).await;
                 store.close().await;

@@ -6,7 +6,7 @@ use crate::scheduler::Limits;
 use crate::service::Service;
 use crate::store::Store;
 use anyhow::{Context, Result};
-use prefixlab_core::lab::{Lab, LabLock, Tenure};
+use prefixlab_core::lab::{Lab, LabLock, ServerMode};
 use prefixlab_proto::coordinator_server::CoordinatorServer;
 use prefixlab_proto::{Access, DESCRIPTORS};
 use std::net::SocketAddr;
@@ -21,7 +21,7 @@ use tonic::{Request, Status};
 const STOP_LIMIT: Duration = Duration::from_secs(10);
 
 pub struct Options {
-    pub tenure: Tenure,
+    pub mode: ServerMode,
     /// `host:port`. The default is loopback.
     pub listen: Option<String>,
     /// The name under which workers reach this machine.
@@ -33,7 +33,7 @@ pub struct Server {
     pub access: Access,
     pub access_file: PathBuf,
     pub listening: SocketAddr,
-    tenure: Tenure,
+    mode: ServerMode,
     handle: Handle,
     dispatcher: JoinHandle<()>,
     grpc: JoinHandle<Result<(), tonic::transport::Error>>,
@@ -42,20 +42,20 @@ pub struct Server {
 
 impl Server {
     pub async fn start(lab: &Lab, options: Options) -> Result<Server> {
-        let Options { tenure, listen, advertise, limits } = options;
+        let Options { mode, listen, advertise, limits } = options;
         let lock = lab.lock()?;
         let store = Store::open(lab).await?;
         lab.artifacts().remove_leftovers(Duration::ZERO)?;
-        let _ = std::fs::remove_file(lab.access_file(Tenure::OneSweep));
+        let _ = std::fs::remove_file(lab.access_file(ServerMode::Run));
 
-        let access_file = lab.access_file(tenure);
+        let access_file = lab.access_file(mode);
         let earlier = Access::read(&access_file).ok();
         let (listener, address) = bind(listen, advertise, earlier.as_ref()).await?;
         let listening = listener.local_addr()?;
-        let Identity { certificate, key, token } = Identity::of(lab, tenure, earlier.as_ref())?;
+        let Identity { certificate, key, token } = Identity::of(lab, mode, earlier.as_ref())?;
         let access = Access { address, lease_seconds: limits.lease.as_secs_f64(), token, certificate };
 
-        let (handle, dispatcher) = Dispatcher::start(lab, store, tenure, limits).await?;
+        let (handle, dispatcher) = Dispatcher::start(lab, store, mode, limits).await?;
         let (health, health_service) = tonic_health::server::health_reporter();
         health.set_serving::<CoordinatorServer<Service>>().await;
         let reflection = || {
@@ -83,7 +83,7 @@ impl Server {
             .add_service(reflection().build_v1alpha()?);
         access.write(&access_file)?;
         let grpc = tokio::spawn(router.serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true))));
-        Ok(Server { access, access_file, listening, tenure, handle, dispatcher, grpc, _lock: lock })
+        Ok(Server { access, access_file, listening, mode, handle, dispatcher, grpc, _lock: lock })
     }
 
     /// Commits what has arrived, and closes the database.
@@ -92,7 +92,7 @@ impl Server {
         self.handle.stop();
         // On a full disk it would try for ever. What it has not committed it has not acknowledged either.
         let _ = tokio::time::timeout(STOP_LIMIT, self.dispatcher).await;
-        if self.tenure == Tenure::OneSweep {
+        if self.mode == ServerMode::Run {
             let _ = std::fs::remove_file(&self.access_file);
         }
     }

@@ -2,7 +2,7 @@
 
 mod access;
 mod client;
-pub mod keeper;
+pub mod supervision;
 
 use prefixlab_core::digest::NotADigest;
 use prefixlab_core::plan::Named;

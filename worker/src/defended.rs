@@ -37,9 +37,7 @@ impl<'a> Defended<'a> {
             if let Some(Control::RandomSubspace(seed)) = control {
                 manifold = manifold.randomised(seed);
             }
-            robust = (lr > 0.0)
-                .then(|| RobustPrefix::new(&victim.classifier, &victim.prefix, &manifold, tuning, lr))
-                .transpose()?;
+            robust = (lr > 0.0).then(|| RobustPrefix::new(&victim.classifier, &victim.prefix, &manifold, tuning, lr));
             if let (Some(robust), Some(Control::RandomOffset(seed))) = (&mut robust, control) {
                 robust.noise_seed = Some(seed);
             }

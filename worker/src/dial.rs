@@ -5,7 +5,7 @@ use crate::link::die;
 use anyhow::{Context, Result};
 use backon::{BackoffBuilder, ExponentialBuilder};
 use prefixlab_core::log::LastWarning;
-use prefixlab_proto::{Access, Client, describe, is_refusal, keeper::Exit, to_worker::Message};
+use prefixlab_proto::{Access, Client, describe, is_refusal, supervision::Exit, to_worker::Message};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use tokio::sync::{mpsc, watch};

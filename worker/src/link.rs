@@ -3,7 +3,7 @@
 use crate::attempt::Attempt;
 use crate::events::{Event, Events};
 use prefixlab_proto::from_worker::Message;
-use prefixlab_proto::keeper::{BUSY, Exit, IDLE};
+use prefixlab_proto::supervision::{BUSY, Exit, IDLE};
 use prefixlab_proto::to_worker::Message as Order;
 use prefixlab_proto::{Empty, FromWorker, Heartbeat, Hello};
 use std::io::Write;
@@ -21,14 +21,14 @@ const LEAVE_LIMIT: Duration = Duration::from_secs(25);
 /// The part of that which is kept for saying goodbye.
 const GOODBYE_TIME: Duration = Duration::from_secs(2);
 
-/// Ends the process, and tells its keeper why.
+/// Ends the process, and tells its supervisor why.
 pub fn die(how: Exit, why: &str) -> ! {
     tracing::error!("{why}");
-    tell_keeper(why);
+    tell_supervisor(why);
     exit(how)
 }
 
-fn tell_keeper(line: &str) {
+fn tell_supervisor(line: &str) {
     let _ = writeln!(std::io::stdout(), "{}", line.replace('\n', " "));
 }
 
@@ -184,7 +184,7 @@ impl Link {
     fn report_busy(&mut self) {
         let is_busy = self.held.as_ref().is_some_and(|held| held.ending.is_none() && !held.attempt.is_stalled());
         if std::mem::replace(&mut self.is_busy, is_busy) != is_busy {
-            tell_keeper(if is_busy { BUSY } else { IDLE });
+            tell_supervisor(if is_busy { BUSY } else { IDLE });
         }
     }
 

@@ -6,7 +6,7 @@ use prefixlab_core::plan::Named;
 use prefixlab_core::precision::Precision;
 use prefixlab_engine::thrown::{Thrown, caught};
 use prefixlab_engine::{backend::Reference, model::Model, runtime::Runtime, self_check};
-use prefixlab_models::{Checkpoint, Config, Tokenizer, identity};
+use prefixlab_models::{Config, Tokenizer, Weights, identity};
 use prefixlab_sweep::job::{CONFIG, TOKENIZER, weights_in};
 use std::path::PathBuf;
 
@@ -35,7 +35,7 @@ impl Loaded {
     ) -> Result<Loaded> {
         let paths = files.iter().map(|&file| path(file)).collect::<Result<Vec<_>>>()?;
         let config = Config::read(&paths[0])?;
-        let (tokenizer, checkpoint) = (Tokenizer::read(&paths[1], &config)?, Checkpoint::open(&paths[2..], &config)?);
+        let (tokenizer, checkpoint) = (Tokenizer::read(&paths[1], &config)?, Weights::open(&paths[2..], &config)?);
         Ok(Loaded { files, tokenizer, model: Model::load(config, checkpoint, precision, runtime) })
     }
 

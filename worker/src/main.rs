@@ -26,7 +26,7 @@ use prefixlab_core::precision::Precision;
 use prefixlab_devices::{Device, Slot};
 use prefixlab_engine::thrown::{Thrown, caught};
 use prefixlab_engine::{backend::Reference, runtime::Runtime};
-use prefixlab_proto::{Hello, Offer, PROTOCOL, describe, keeper::Exit};
+use prefixlab_proto::{Hello, Offer, PROTOCOL, describe, supervision::Exit};
 use std::path::PathBuf;
 
 /// Runs prefixlab's jobs on one device. Start it with `prefixlab worker`.

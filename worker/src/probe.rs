@@ -7,7 +7,7 @@ use prefixlab_devices::{Device, Slot};
 use prefixlab_engine::runtime::{Runtime, libtorch_folder};
 use prefixlab_engine::tensors::{download, upload};
 use prefixlab_engine::{model::Model, self_check, thrown::caught};
-use prefixlab_models::{Checkpoint, Config, tiny::Tiny};
+use prefixlab_models::{Config, Weights, tiny::Tiny};
 
 /// Prints libtorch's version and folder, or for a GPU how its fast back end fared in the workers' own check.
 pub fn check(slot: Slot) -> Result<()> {
@@ -37,8 +37,8 @@ fn largest_difference(device: &Device, runtime: Runtime) -> Result<f64> {
         let folder = tempfile::tempdir()?;
         Tiny { architecture, width: 128, head_width: 64, positions: 256, ..Tiny::default() }.write(folder.path())?;
         let config = Config::read(&folder.path().join("config.json"))?;
-        let checkpoint = Checkpoint::open(&[folder.path().join("model.safetensors")], &config)?;
-        largest = largest.max(self_check::check(&mut Model::load(config, checkpoint, device.precision, runtime))?);
+        let weights = Weights::open(&[folder.path().join("model.safetensors")], &config)?;
+        largest = largest.max(self_check::check(&mut Model::load(config, weights, device.precision, runtime))?);
     }
     Ok(largest)
 }

@@ -4,7 +4,7 @@ use crate::attempt::Attempt;
 use crate::jobs::{self, Job};
 use crate::loaded::Loaded;
 use crate::room::Room;
-use crate::transfer::{Mishap, Transfer};
+use crate::transfer::{Transfer, TransferError};
 use crate::{events::Event, link::die};
 use anyhow::{Result, bail, ensure};
 use prefixlab_core::note;
@@ -13,7 +13,7 @@ use prefixlab_core::precision::Precision;
 use prefixlab_engine::runtime::Runtime;
 use prefixlab_engine::thrown::{Thrown, caught};
 use prefixlab_proto::{
-    CHUNK_BYTES, Ended, Measures, from_worker::Message, keeper::Exit, named_from_wire, named_to_wire,
+    CHUNK_BYTES, Ended, Measures, from_worker::Message, named_from_wire, named_to_wire, supervision::Exit,
 };
 use prefixlab_sweep::job::{PACK_TOKENS, Spec};
 use std::num::NonZeroUsize;
@@ -65,7 +65,7 @@ impl Runner {
             Err(error) if error.downcast_ref().is_some_and(Thrown::spoils_the_process) => {
                 die(Exit::Stuck, &format!("{error:#}"))
             }
-            Err(error) if matches!(error.downcast_ref(), Some(Mishap::Worker(_))) => {
+            Err(error) if matches!(error.downcast_ref(), Some(TransferError::Worker(_))) => {
                 attempt.log(format!("handed back: {error:#}"));
                 return attempt.tell(Event::Unfit(format!("{error:#}")));
             }
@@ -84,7 +84,7 @@ impl Runner {
             attempt: attempt.id(),
             was_crowded_out: crowding.is_some(),
             failure: crowding.or_else(|| Some(format!("{error:#}"))),
-            worth_retrying: error.is::<Mishap>() || error.is::<Thrown>(),
+            worth_retrying: error.is::<TransferError>() || error.is::<Thrown>(),
             ..Ended::default()
         }
     }
@@ -103,7 +103,7 @@ impl Runner {
             serde_json::from_str::<Spec>(&assignment.spec).ok().filter(|spec| spec.version() >= assignment.version);
         let different_build =
             "this worker has another version of the job's method; install the same prefixlab everywhere";
-        let spec = spec.ok_or_else(|| Mishap::Worker(different_build.into()))?;
+        let spec = spec.ok_or_else(|| TransferError::Worker(different_build.into()))?;
         ensure!(spec.version() == assignment.version, "an earlier prefixlab planned this job; submit the sweep again");
         // The plan says what its jobs need, but only the job itself can be trusted on this.
         ensure!(self.allows_commands || !spec.reaches_outside(), "this worker was started without --allow-commands");
@@ -141,7 +141,7 @@ impl Runner {
                 let mut loaded = Loaded::read(files, |it| self.transfer.path(it, attempt), precision, self.runtime)?;
                 self.warning = match loaded.prove()? {
                     Some(failure) if failure.downcast_ref().is_some_and(Thrown::spoils_the_process) => {
-                        bail!(Mishap::Worker(format!("{failure:#}")))
+                        bail!(TransferError::Worker(format!("{failure:#}")))
                     }
                     failure => failure.map(|it| format!("{it:#}")).inspect(|warning| note!("warning: {warning}")),
                 };

@@ -20,7 +20,7 @@ const SMALLEST_MODEL_BYTES: u64 = 16 << 20;
 
 /// A failure that is not the job's.
 #[derive(Debug, thiserror::Error)]
-pub enum Mishap {
+pub enum TransferError {
     /// An artifact is missing or damaged, or the attempt no longer counts.
     #[error("{0}")]
     Artifact(String),
@@ -29,10 +29,14 @@ pub enum Mishap {
     Worker(String),
 }
 
-fn mishap(error: anyhow::Error) -> anyhow::Error {
+fn blame(error: anyhow::Error) -> anyhow::Error {
     let is_own_disk =
         error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() != std::io::ErrorKind::NotFound);
-    anyhow!(if is_own_disk { Mishap::Worker(describe(&error)) } else { Mishap::Artifact(describe(&error)) })
+    anyhow!(if is_own_disk {
+        TransferError::Worker(describe(&error))
+    } else {
+        TransferError::Artifact(describe(&error))
+    })
 }
 
 pub struct Transfer {
@@ -61,16 +65,16 @@ impl Transfer {
     }
 
     pub fn read(&self, digest: Digest, attempt: &Attempt) -> Result<Vec<u8>> {
-        self.holder(digest, attempt).and_then(|holder| holder.read(digest)).map_err(mishap)
+        self.holder(digest, attempt).and_then(|holder| holder.read(digest)).map_err(blame)
     }
 
     pub fn path(&self, digest: Digest, attempt: &Attempt) -> Result<PathBuf> {
-        self.holder(digest, attempt).and_then(|holder| holder.verified_path(digest)).map_err(mishap)
+        self.holder(digest, attempt).and_then(|holder| holder.verified_path(digest)).map_err(blame)
     }
 
     pub fn upload(&self, bytes: &[u8], attempt: &Attempt) -> Result<Digest> {
         let digest = Digest::of(bytes);
-        self.persist(attempt, async |client| client.upload(digest, bytes, Some(attempt.id())).await).map_err(mishap)?;
+        self.persist(attempt, async |client| client.upload(digest, bytes, Some(attempt.id())).await).map_err(blame)?;
         Ok(digest)
     }
 

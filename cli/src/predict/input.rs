@@ -12,7 +12,7 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{Receiver, sync_channel};
 
-pub struct Source {
+pub struct RowReader {
     /// Standard input, without one.
     pub file: Option<PathBuf>,
     /// Such a file is read as the sweep reads it.
@@ -24,7 +24,7 @@ pub struct Source {
     pub task_columns: std::collections::BTreeMap<String, Column>,
 }
 
-impl Source {
+impl RowReader {
     pub fn read_in_background(self) -> Receiver<Result<Texts>> {
         let (rows, receiver) = sync_channel(MOST_ROWS);
         std::thread::spawn(move || {

@@ -4,14 +4,14 @@ mod input;
 mod output;
 
 use crate::arguments::PredictOptions;
-use crate::crew::{Crew, worker_program};
 use crate::stored::{StoredSweep, holding};
 use crate::trained::Trained;
+use crate::worker_config::{WorkerConfig, worker_program};
 use anyhow::{Context, Result, ensure};
-use input::Source;
+use input::RowReader;
 use itertools::Itertools;
 use output::Printer;
-use prefixlab_coordinator::reader::Place;
+use prefixlab_coordinator::reader::LabLocation;
 use prefixlab_data::table::Layout;
 use prefixlab_sweep::prediction::{Request, Texts};
 use serde_json::json;
@@ -25,12 +25,12 @@ const MOST_ROWS: usize = 1024;
 /// A defence sorts so many rows of a file by length before it cuts them into batches, as a sweep does its test rows.
 const FILE_WINDOW: usize = 8192;
 
-pub async fn predict(place: &Place, options: PredictOptions) -> Result<()> {
+pub async fn predict(place: &LabLocation, options: PredictOptions) -> Result<()> {
     let selection = options.chosen(place).await?;
-    let (sweep, crew) = (StoredSweep::read(&selection).await?, Crew::choose(&options.devices, false)?);
+    let (sweep, config) = (StoredSweep::read(&selection).await?, WorkerConfig::choose(&options.devices, false)?);
     let Trained { cell, task, guard, inputs } = Trained::one(&selection, &sweep).await?;
     ensure!(
-        options.allow_commands || matches!(place, Place::Folder(_)) || !guard.runs_a_program(),
+        options.allow_commands || matches!(place, LabLocation::Folder(_)) || !guard.runs_a_program(),
         "the defence `{}` runs a program from that lab, here and as you; pass --allow-commands if you trust it",
         cell.defence
     );
@@ -43,7 +43,7 @@ pub async fn predict(place: &Place, options: PredictOptions) -> Result<()> {
     }
     let mut artifacts = PathBuf::new();
     for &digest in inputs.values() {
-        artifacts = holding(place, digest, &crew.cache).await?.folder().into();
+        artifacts = holding(place, digest, &config.cache).await?.folder().into();
     }
     let precision = selection.column("SELECT precision FROM lab").await?.concat().parse()?;
     let settings = sweep.task_settings(&cell.job);
@@ -53,7 +53,7 @@ pub async fn predict(place: &Place, options: PredictOptions) -> Result<()> {
     let is_the_tasks = file.as_ref().is_some_and(|file| own_names.contains(&file.file_name()));
     let layout: Layout =
         serde_json::from_value(settings["layout"].clone()).ok().filter(|_| is_the_tasks).unwrap_or_default();
-    let source = Source {
+    let source = RowReader {
         file,
         is_the_tasks,
         layout: Layout { encoding: options.encoding.or(layout.encoding), ..layout },
@@ -66,7 +66,7 @@ pub async fn predict(place: &Place, options: PredictOptions) -> Result<()> {
     });
     let printer =
         Printer { format: options.format, fields: source.fields.clone(), labels: task.labels.clone(), printed: 0 };
-    let (device, threads) = (crew.devices[0].slot.to_string(), crew.threads);
+    let (device, threads) = (config.devices[0].slot.to_string(), config.threads);
     let request = Request {
         task,
         guard,

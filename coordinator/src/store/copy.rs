@@ -10,16 +10,16 @@ use std::ptr::NonNull;
 
 const PAGES_AT_A_TIME: i32 = 1024;
 
-pub struct Copy {
+pub struct Backup {
     backup: NonNull<sqlite::sqlite3_backup>,
     path: PathBuf,
     _target: SqliteConnection,
 }
 
 // SAFETY: only its store uses it, and never while a statement runs on either connection.
-unsafe impl Send for Copy {}
+unsafe impl Send for Backup {}
 
-impl Drop for Copy {
+impl Drop for Backup {
     fn drop(&mut self) {
         // SAFETY: the backup is live, and both connections are still open.
         unsafe { sqlite::sqlite3_backup_finish(self.backup.as_ptr()) };
@@ -45,7 +45,7 @@ impl Store {
         Ok(self.copy.is_none())
     }
 
-    async fn start_copy(&mut self, path: &Path) -> Result<Copy> {
+    async fn start_copy(&mut self, path: &Path) -> Result<Backup> {
         let options = SqliteConnectOptions::new().filename(path).create_if_missing(true);
         let options = options.journal_mode(SqliteJournalMode::Off).synchronous(SqliteSynchronous::Off);
         let mut target = options.connect().await.map_err(sqlite_message)?;
@@ -56,7 +56,7 @@ impl Store {
             sqlite::sqlite3_backup_init(to.as_raw_handle().as_ptr(), main, from.as_raw_handle().as_ptr(), main)
         };
         drop(to);
-        Ok(Copy {
+        Ok(Backup {
             backup: NonNull::new(backup).context("cannot start to copy the database")?,
             path: path.into(),
             _target: target,

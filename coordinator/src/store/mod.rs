@@ -55,7 +55,7 @@ struct Batch {
 
 pub struct Store {
     /// It must end before the connection does.
-    copy: Option<copy::Copy>,
+    copy: Option<copy::Backup>,
     connection: SqliteConnection,
     path: PathBuf,
 }

@@ -30,11 +30,11 @@ pub struct Lab {
 
 /// Whether a coordinator outlives one sweep.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Tenure {
-    /// `serve`: it takes up every unfinished sweep, and keeps its secrets from one start to the next.
-    Lasting,
-    /// `run`: only its own workers can reach it.
-    OneSweep,
+pub enum ServerMode {
+    /// It takes up every unfinished sweep, and keeps its secrets from one start to the next.
+    Serve,
+    /// Only its own workers can reach it.
+    Run,
 }
 
 /// The kernel lets it go when the process ends, however that happens.
@@ -60,8 +60,8 @@ impl Lab {
         self.folder.join("logs")
     }
 
-    pub fn access_file(&self, tenure: Tenure) -> PathBuf {
-        self.folder.join(if tenure == Tenure::Lasting { "access.toml" } else { "run-access.toml" })
+    pub fn access_file(&self, mode: ServerMode) -> PathBuf {
+        self.folder.join(if mode == ServerMode::Serve { "access.toml" } else { "run-access.toml" })
     }
 
     pub fn lock(&self) -> Result<LabLock> {
@@ -96,7 +96,7 @@ impl Lab {
     pub fn live_access_file(&self) -> Option<PathBuf> {
         let holder = File::open(self.lock_file()).and_then(|file| whole_file_lock(&file, libc::F_OFD_GETLK));
         let is_held = holder.is_ok_and(|lock| i32::from(lock.l_type) != libc::F_UNLCK);
-        let files = [Tenure::OneSweep, Tenure::Lasting].map(|tenure| self.access_file(tenure));
+        let files = [ServerMode::Run, ServerMode::Serve].map(|mode| self.access_file(mode));
         files.into_iter().find(|file| is_held && file.exists())
     }
 

@@ -15,7 +15,7 @@ pub mod text;
 pub mod vectors;
 pub mod word_list;
 
-pub use read::{Rows, read};
+pub use read::{SplitRows, read};
 
 /// The field that holds a row's class.
 pub const LABEL: &str = "label";

@@ -13,15 +13,15 @@ const MAX_ROWS: u32 = 20_000_000;
 
 /// The rows of one split.
 #[derive(Default)]
-pub struct Rows {
+pub struct SplitRows {
     /// In the order of the files. Rows with no label are left out, but keep their numbers.
     pub examples: Vec<Example>,
     pub in_files: usize,
 }
 
 /// `paths` are the parts of one split.
-pub fn read(paths: &[PathBuf], keys: &TaskKeys, classes: &mut Classes) -> Result<Rows> {
-    let mut rows = Rows::default();
+pub fn read(paths: &[PathBuf], keys: &TaskKeys, classes: &mut Classes) -> Result<SplitRows> {
+    let mut rows = SplitRows::default();
     for path in paths {
         let wanted =
             [keys.column(LABEL)].into_iter().chain(keys.template.fields().iter().map(|field| keys.column(field)));

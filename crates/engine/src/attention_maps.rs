@@ -32,10 +32,10 @@ pub fn certainty(classifier: &Classifier, pack: &Pack, states: &Tensor) -> Tenso
     each.sum()
 }
 
-/// `context` is the prefix's keys and values, tuned or not.
-pub fn maps(classifier: &Classifier, context: &Tensor, inputs: &[&[u32]]) -> Result<Vec<Maps>> {
-    let (model, length) = (classifier.model, context.size()[0]);
-    let sequences = inputs.iter().map(|tokens| Sequence { tokens, context: 0..length as usize, reads: tokens.len() });
+/// `past` is the prefix's keys and values, tuned or not.
+pub fn maps(classifier: &Classifier, past: &Tensor, inputs: &[&[u32]]) -> Result<Vec<Maps>> {
+    let (model, length) = (classifier.model, past.size()[0]);
+    let sequences = inputs.iter().map(|tokens| Sequence { tokens, past: 0..length as usize, reads: tokens.len() });
     let sequences = sequences.collect_vec();
     let mut all = Vec::new();
     // With no sharing, packs keep the order of the inputs.
@@ -43,7 +43,7 @@ pub fn maps(classifier: &Classifier, context: &Tensor, inputs: &[&[u32]]) -> Res
         let tapped = RefCell::new(None);
         let tap =
             |weights: Tensor| tapped.borrow_mut().insert(weights.detach().set_requires_grad(true)).shallow_clone();
-        let output = model.forward(&pack, context, Pass { tap: Some(&tap), ..model.whole() });
+        let output = model.forward(&pack, past, Pass { tap: Some(&tap), ..model.whole() });
         let weights = tapped.take().context("the pass has no attention")?;
         let effect = (&weights * gradient(&certainty(classifier, &pack, &output.last), &weights)).abs();
         for (index, span) in pack.layout.spans.iter().enumerate() {

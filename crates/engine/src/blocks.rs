@@ -4,7 +4,7 @@ use crate::layers::{Activation, Linear, Norm, Projection};
 use crate::runtime::Runtime;
 use crate::tensors::kind;
 use prefixlab_core::precision::Precision;
-use prefixlab_models::{Checkpoint, Config, Family, Format};
+use prefixlab_models::{Config, Family, FloatType, Weights};
 use tch::{Kind, Tensor};
 
 pub struct Block {
@@ -28,7 +28,7 @@ impl Block {
 }
 
 /// What lies before the first block and after the last, in f32.
-pub struct Ends {
+pub struct EmbeddingsAndHead {
     /// With the marker's zeros as a last row.
     pub tokens: Tensor,
     pub positions: Option<Tensor>,
@@ -39,15 +39,15 @@ pub struct Ends {
 
 /// Reads the checkpoint onto the device, in one precision. Tensors take their form on the host, so that a GPU's memory
 /// never holds one twice.
-pub struct Weights<'a> {
-    pub checkpoint: &'a Checkpoint,
+pub struct Loader<'a> {
+    pub weights: &'a Weights,
     pub config: &'a Config,
     pub precision: Precision,
     pub runtime: Runtime,
 }
 
-impl Weights<'_> {
-    pub fn ends(&self) -> Ends {
+impl Loader<'_> {
+    pub fn outer(&self) -> EmbeddingsAndHead {
         let (tokens, norm) = match self.config.family {
             Family::Gpt2 => ("wte.weight", "ln_f"),
             Family::Llama(_) => ("embed_tokens.weight", "norm"),
@@ -55,7 +55,7 @@ impl Weights<'_> {
         let tokens = self.placed(self.tensor(tokens).constant_pad_nd([0, 0, 0, 1]));
         let [outputs, positions] = ["lm_head.weight", "wpe.weight"].map(|name| Some(self.placed(self.optional(name)?)));
         let outputs = outputs.unwrap_or_else(|| tokens.narrow(0, 0, self.config.vocabulary as i64));
-        Ends { tokens, positions, norm: self.norm(norm), outputs }
+        EmbeddingsAndHead { tokens, positions, norm: self.norm(norm), outputs }
     }
 
     pub fn block(&self, layer: usize) -> Block {
@@ -111,13 +111,13 @@ impl Weights<'_> {
     }
 
     fn projection(&self, (weight, bias): (Tensor, Option<Tensor>)) -> Projection {
-        let query_width = (self.config.heads * self.config.head_width) as i64;
+        let query_width = (self.config.heads * self.config.head_dim) as i64;
         self.runtime.backend.lay_out_projection(self.placed(weight), bias.map(|bias| self.placed(bias)), query_width)
     }
 
     /// A layer norm where the checkpoint has a bias, and an RMS norm where it has none.
     fn norm(&self, name: &str) -> Norm {
-        let exact = Weights { precision: Precision::F32, ..*self };
+        let exact = Loader { precision: Precision::F32, ..*self };
         let (weight, bias) = (exact.tensor(&format!("{name}.weight")), exact.optional(&format!("{name}.bias")));
         Norm {
             weight: self.placed(weight),
@@ -131,15 +131,15 @@ impl Weights<'_> {
     }
 
     fn optional(&self, name: &str) -> Option<Tensor> {
-        self.checkpoint.has(name).then(|| self.tensor(name))
+        self.weights.has(name).then(|| self.tensor(name))
     }
 
     fn tensor(&self, name: &str) -> Tensor {
-        self.checkpoint.with(name, |stored| {
+        self.weights.with(name, |stored| {
             let format = match stored.format {
-                Format::F32 => Kind::Float,
-                Format::F16 => Kind::Half,
-                Format::Bf16 => Kind::BFloat16,
+                FloatType::F32 => Kind::Float,
+                FloatType::F16 => Kind::Half,
+                FloatType::Bf16 => Kind::BFloat16,
             };
             let shape: Vec<i64> = stored.shape.iter().map(|&size| size as i64).collect();
             Tensor::from_data_size(stored.bytes, &shape, format).to_kind(kind(self.precision))

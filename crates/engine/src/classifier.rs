@@ -54,9 +54,9 @@ impl<'m> Classifier<'m> {
     }
 
     /// `[sequences, classes]`, for at least one sequence.
-    pub fn logits(&self, contexts: &Tensor, sequences: &[Sequence], progress: Progress) -> Result<Tensor> {
+    pub fn logits(&self, past_kv: &Tensor, sequences: &[Sequence], progress: Progress) -> Result<Tensor> {
         let Some(labels) = &self.whole_labels else {
-            return self.read(contexts, sequences, progress, |state, _| self.logits_at(state));
+            return self.read(past_kv, sequences, progress, |state, _| self.logits_at(state));
         };
         let (size, mut scores) = (NODES_AT_A_TIME.div_ceil(labels.nodes()), Vec::new());
         for inputs in sequences.chunks(size) {
@@ -67,7 +67,7 @@ impl<'m> Classifier<'m> {
                 .map(|(index, tokens)| Sequence { tokens, ..inputs[index / labels.nodes()].clone() });
             let within = |share: f64| progress((done as f64 + share * inputs.len() as f64) / sequences.len() as f64);
             scores.push(labels.scores(
-                &self.read(contexts, &nodes.collect_vec(), &within, |state, _| labels.read(self.model, state))?,
+                &self.read(past_kv, &nodes.collect_vec(), &within, |state, _| labels.read(self.model, state))?,
             ));
         }
         Ok(Tensor::cat(&scores, 0))
@@ -87,7 +87,7 @@ impl<'m> Classifier<'m> {
     /// What `reading` makes of each pack's last states, joined in the order of the sequences.
     fn read(
         &self,
-        contexts: &Tensor,
+        past_kv: &Tensor,
         sequences: &[Sequence],
         progress: Progress,
         reading: impl Fn(&Tensor, &Pack) -> Tensor,
@@ -95,7 +95,7 @@ impl<'m> Classifier<'m> {
         let _no_grad = tch::no_grad_guard();
         let (mut parts, mut laid) = (Vec::new(), Vec::new());
         for pack in self.model.packs(sequences, Sharing::Starts, Purpose::Scoring) {
-            parts.push(reading(&pack.used(&self.model.forward(&pack, contexts, self.model.whole()).last), &pack));
+            parts.push(reading(&pack.used(&self.model.forward(&pack, past_kv, self.model.whole()).last), &pack));
             laid.extend(pack.layout.sequences());
             progress(laid.len() as f64 / sequences.len() as f64)?;
         }
@@ -111,7 +111,7 @@ impl<'m> Classifier<'m> {
     }
 
     /// The mean loss and the accuracy of each group of rows. The groups share packs.
-    pub fn judge(
+    pub fn evaluate(
         &self,
         prefix: &Prefix,
         groups: &[&[Labelled]],
@@ -123,7 +123,7 @@ impl<'m> Classifier<'m> {
             return Ok(Vec::new());
         }
         let sequences = prefix.sequences(rows.iter().map(|row| &row.input.ids[..]));
-        let judged = |losses: Tensor, logits: Tensor, gold: Tensor| {
+        let scores = |losses: Tensor, logits: Tensor, gold: Tensor| {
             Tensor::stack(&[losses, logits.argmax(1, false).eq_tensor(&gold).to_kind(Kind::Float)], 1)
         };
         let each = if loss == Loss::Labels || self.reads_whole_labels() {
@@ -131,11 +131,11 @@ impl<'m> Classifier<'m> {
                 self.logits(&prefix.keys_values, &sequences, progress)?,
                 self.classes(rows.iter().map(|row| row.label)),
             );
-            judged(cross_entropy(&logits, &gold), logits, gold)
+            scores(cross_entropy(&logits, &gold), logits, gold)
         } else {
             self.read(&prefix.keys_values, &sequences, progress, |state, pack| {
                 let gold = pack.layout.sequences().map(|row| rows[row].label).collect_vec();
-                judged(self.losses_at(state, &gold, loss), self.logits_at(state), self.classes(gold))
+                scores(self.losses_at(state, &gold, loss), self.logits_at(state), self.classes(gold))
             })?
         };
         let parts = each.split_with_sizes(groups.iter().map(|group| group.len() as i64).collect_vec(), 0);

@@ -5,7 +5,7 @@
 
 use crate::backend::attention::WeightDropout;
 use crate::layers::Mask;
-use crate::layout::{Asking, Purpose};
+use crate::layout::{Purpose, Queries};
 use crate::pack::Pack;
 use crate::stage::Stage;
 use crate::tensors::upload;
@@ -31,18 +31,18 @@ impl Tables {
     pub fn new(config: &Config, device: Device, kind: Kind) -> Tables {
         let table = |rate: f64, window: usize| {
             let mut random = stream(0, "dropout table", &[]);
-            let draws =
+            let rows =
                 (0..WINDOWS + window).map(|_| if random.random_bool(rate) { 0.0 } else { (1.0 - rate).recip() as f32 });
-            (rate > 0.0).then(|| upload(&draws.collect::<Vec<_>>(), device))
+            (rate > 0.0).then(|| upload(&rows.collect::<Vec<_>>(), device))
         };
-        let windows = |table: Option<Tensor>| table.map(|table| table.unfold(0, config.width as i64, 1));
-        let attention = table(config.dropout.attention, config.heads * config.positions);
+        let windows = |table: Option<Tensor>| table.map(|table| table.unfold(0, config.hidden_size as i64, 1));
+        let attention = table(config.dropout.attention, config.heads * config.max_position_embeddings);
         Tables {
-            embeddings: windows(table(config.dropout.embeddings, config.width)),
-            residuals: windows(table(config.dropout.residuals, config.width)),
+            embeddings: windows(table(config.dropout.embeddings, config.hidden_size)),
+            residuals: windows(table(config.dropout.residuals, config.hidden_size)),
             attention: attention.map(|table| if device.is_cuda() { table.to_kind(kind) } else { table }),
             layers: config.layers,
-            positions: config.positions,
+            positions: config.max_position_embeddings,
         }
     }
 }
@@ -77,7 +77,7 @@ impl<'a> Dropout<'a> {
         seed: impl Fn(usize) -> u64,
         stage: &mut Stage,
     ) -> Vec<Dropout<'a>> {
-        let (sites, rows) = (1 + 3 * tables.layers, pack.layout.rows(Asking::All));
+        let (sites, rows) = (1 + 3 * tables.layers, pack.layout.rows(Queries::All));
         let mut starts = vec![0i64; passes * sites * rows];
         for (pass, starts) in starts.chunks_mut(sites * rows).enumerate() {
             for span in pack.layout.spans.iter() {
@@ -95,21 +95,21 @@ impl<'a> Dropout<'a> {
         Some(Mask { windows: self.tables.embeddings.as_ref()?.shallow_clone(), starts: self.starts.get(0) })
     }
 
-    pub(crate) fn output(&self, layer: usize, site: Site, asking: Asking) -> Option<Mask> {
+    pub(crate) fn output(&self, layer: usize, site: Site, queried: Queries) -> Option<Mask> {
         Some(Mask {
             windows: self.tables.residuals.as_ref()?.shallow_clone(),
-            starts: self.starts(layer, site, asking),
+            starts: self.starts(layer, site, queried),
         })
     }
 
-    pub(crate) fn weights(&self, layer: usize, asking: Asking) -> Option<WeightDropout> {
+    pub(crate) fn weights(&self, layer: usize, queried: Queries) -> Option<WeightDropout> {
         let table = self.tables.attention.as_ref()?.shallow_clone();
-        let starts = self.starts(layer, Site::AttentionWeights, asking);
+        let starts = self.starts(layer, Site::AttentionWeights, queried);
         Some(WeightDropout { table, starts, stride: self.tables.positions })
     }
 
-    fn starts(&self, layer: usize, site: Site, asking: Asking) -> Tensor {
+    fn starts(&self, layer: usize, site: Site, queried: Queries) -> Tensor {
         let all = self.starts.get((1 + 3 * layer + site as usize) as i64);
-        if asking == Asking::All { all } else { self.pack.reads.apply(&all) }
+        if queried == Queries::All { all } else { self.pack.reads.apply(&all) }
     }
 }

@@ -6,8 +6,9 @@ use std::{ops::Range, sync::Arc};
 #[derive(Clone, Debug)]
 pub struct Sequence<'a> {
     pub tokens: &'a [u32],
-    /// The rows of the pass's contexts that it attends to first. Two contexts are the same or do not overlap.
-    pub context: Range<usize>,
+    /// Its past: the rows of the pass's past keys and values that it attends to first.
+    /// Two pasts are the same or do not overlap.
+    pub past: Range<usize>,
     /// How many of its last positions are read.
     pub reads: usize,
 }
@@ -33,7 +34,7 @@ pub enum Purpose {
 
 /// Which positions ask a query in a block. In the last one, only those that are read do.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Asking {
+pub enum Queries {
     All,
     Reads,
 }
@@ -43,10 +44,10 @@ pub enum Asking {
 pub struct Span {
     /// Its index among the sequences that were packed.
     pub sequence: usize,
-    pub context: Range<usize>,
+    pub past: Range<usize>,
     /// The row in the pack of each of its tokens.
     pub path: Vec<usize>,
-    /// How many of its keys, the context's included, are those of the span before it.
+    /// How many of its keys, the past's included, are those of the span before it.
     pub shared_keys: usize,
     /// The rows that it adds to the pack, which end its path.
     pub own: Range<usize>,
@@ -56,16 +57,16 @@ pub struct Span {
 
 impl Span {
     pub fn keys(&self) -> usize {
-        self.context.len() + self.path.len()
+        self.past.len() + self.path.len()
     }
 
-    pub fn queries(&self, asking: Asking) -> Range<usize> {
-        if asking == Asking::All { self.own.clone() } else { self.reads.clone() }
+    pub fn queries(&self, queried: Queries) -> Range<usize> {
+        if queried == Queries::All { self.own.clone() } else { self.reads.clone() }
     }
 
     /// How many of its keys, from the first, a query sees. This is the causal mask: its queries are its last keys.
-    pub fn keys_seen(&self, asking: Asking, query: usize) -> usize {
-        self.keys() - (self.queries(asking).end - 1 - query)
+    pub fn keys_seen(&self, queried: Queries, query: usize) -> usize {
+        self.keys() - (self.queries(queried).end - 1 - query)
     }
 }
 
@@ -84,8 +85,8 @@ pub struct Extent {
 pub struct Layout {
     pub spans: Arc<[Span]>,
     pub purpose: Purpose,
-    /// The rows of the pass's contexts that any sequence attends to, in this pack or another.
-    pub context_rows: usize,
+    /// The rows of the pass's pasts that any sequence attends to, in this pack or another.
+    pub past_rows: usize,
     /// No sequence of the model has more keys.
     pub positions: usize,
     /// Each row's token, and its position.
@@ -95,32 +96,32 @@ pub struct Layout {
 
 impl Layout {
     /// The rows that a block computes, padding included.
-    pub fn rows(&self, asking: Asking) -> usize {
-        self.rows[asking as usize]
+    pub fn rows(&self, queried: Queries) -> usize {
+        self.rows[queried as usize]
     }
 
     /// The same without the padding.
-    pub fn used_rows(&self, asking: Asking) -> usize {
-        used_rows(&self.spans, asking)
+    pub fn used_rows(&self, queried: Queries) -> usize {
+        used_rows(&self.spans, queried)
     }
 
-    /// The keys and values that attention draws on are the pack's own, and then the contexts'.
+    /// The keys and values that attention draws on are the pack's own, and then the pasts'.
     pub fn memory_rows(&self) -> usize {
-        self.rows(Asking::All) + self.context_rows
+        self.rows(Queries::All) + self.past_rows
     }
 
     /// A sequence's keys in order, as rows among those.
     pub fn keys_of<'a>(&self, span: &'a Span) -> impl Iterator<Item = usize> + use<'a> {
-        let tokens = self.rows(Asking::All);
-        span.context.clone().map(move |row| tokens + row).chain(span.path.iter().copied())
+        let tokens = self.rows(Queries::All);
+        span.past.clone().map(move |row| tokens + row).chain(span.path.iter().copied())
     }
 
     pub fn most_keys(&self) -> usize {
         self.spans.iter().map(Span::keys).max().unwrap_or(0)
     }
 
-    pub fn most_queries(&self, asking: Asking) -> usize {
-        self.spans.iter().map(|span| span.queries(asking).len()).max().unwrap_or(0)
+    pub fn most_queries(&self, queried: Queries) -> usize {
+        self.spans.iter().map(|span| span.queries(queried).len()).max().unwrap_or(0)
     }
 
     /// The index of each of its sequences among those that were packed.
@@ -129,8 +130,8 @@ impl Layout {
     }
 }
 
-pub(crate) fn used_rows(spans: &[Span], asking: Asking) -> usize {
-    spans.last().map_or(0, |span| span.queries(asking).end)
+pub(crate) fn used_rows(spans: &[Span], queried: Queries) -> usize {
+    spans.last().map_or(0, |span| span.queries(queried).end)
 }
 
 /// `laid` is the index of each sequence, pack after pack. This gives the place of each among those.

@@ -4,7 +4,6 @@ use crate::Progress;
 use crate::classifier::{Classifier, Labelled};
 use crate::layout::{Purpose, Sharing};
 use crate::model::{Model, Pass};
-use crate::pack::Pack;
 use crate::prefix::Prefix;
 use crate::tensors::{download, from_array, gaussian_like, pick, to_array};
 use anyhow::{Context, Result, ensure};
@@ -47,7 +46,7 @@ pub struct Collector<'a> {
 
 impl<'a> Collector<'a> {
     pub fn new(classifier: &'a Classifier, prefix: &'a Prefix, collection: Collection) -> Collector<'a> {
-        let (model, width) = (classifier.model, classifier.model.config.width as i64);
+        let (model, width) = (classifier.model, classifier.model.config.hidden_size as i64);
         model.prepare(collecting_pass(model, collection), false);
         let zeros = |shape: &[i64]| Tensor::zeros(shape, (Kind::Double, model.runtime.device));
         let blocks =
@@ -56,15 +55,15 @@ impl<'a> Collector<'a> {
     }
 
     pub fn add(&mut self, rows: &[Labelled], progress: Progress) -> Result<()> {
-        let (_no_grad, classifier, context) = (tch::no_grad_guard(), self.classifier, &self.prefix.keys_values);
+        let (_no_grad, classifier, past) = (tch::no_grad_guard(), self.classifier, &self.prefix.keys_values);
         let (model, sequences) = (classifier.model, self.prefix.sequences(rows.iter().map(|row| &row.input.ids[..])));
         // Whole labels take passes of their own, and then this one need go no deeper than the collected blocks.
         let logits =
-            classifier.reads_whole_labels().then(|| classifier.logits(context, &sequences, progress)).transpose()?;
+            classifier.reads_whole_labels().then(|| classifier.logits(past, &sequences, progress)).transpose()?;
         let depth = if logits.is_some() { self.blocks.len() } else { model.config.layers };
         let mut seen = if logits.is_some() { rows.len() } else { 0 };
         for pack in model.packs(&sequences, Sharing::Starts, Purpose::Scoring) {
-            let output = model.forward(&pack, context, Pass { depth, ..collecting_pass(model, self.collection) });
+            let output = model.forward(&pack, past, Pass { depth, ..collecting_pass(model, self.collection) });
             let own = || pack.layout.sequences();
             let logits = logits.as_ref().map_or_else(
                 || classifier.logits_at(&pack.used(&output.last)),
@@ -144,7 +143,7 @@ impl Manifold {
 
     pub fn parse(bytes: &[u8], model: &Model, weights: Digest) -> Result<Manifold> {
         let (arrays, made_on) = tensor_file::read(bytes).context("cannot read the manifold")?;
-        let (width, layers, device) = (model.config.width, model.config.layers, model.runtime.device);
+        let (width, layers, device) = (model.config.hidden_size, model.config.layers, model.runtime.device);
         let mut subspaces = Vec::new();
         while let Some(basis) = arrays.get(&format!("basis.{}", subspaces.len() + 1)) {
             let mean = arrays.get(&format!("mean.{}", subspaces.len() + 1)).context("the manifold lacks a mean")?;

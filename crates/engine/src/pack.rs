@@ -2,7 +2,7 @@
 
 use crate::backend::attention::Attention;
 use crate::backend::gather::Gather;
-use crate::layout::{Asking, Layout, given_order};
+use crate::layout::{Layout, Queries, given_order};
 use crate::tensors::{pick, upload};
 use itertools::Itertools;
 use tch::Tensor;
@@ -14,14 +14,14 @@ pub struct Pack {
     pub(crate) positions: Tensor,
     /// The row of each position that is read.
     pub(crate) reads: Gather,
-    /// For each way of [`Asking`].
+    /// For each kind of [`Queries`].
     pub(crate) attention: [Box<dyn Attention>; 2],
 }
 
 impl Pack {
     /// What a pass gave at the positions that are read, without the padding.
     pub fn used(&self, at_reads: &Tensor) -> Tensor {
-        at_reads.narrow(0, 0, self.layout.used_rows(Asking::Reads) as i64)
+        at_reads.narrow(0, 0, self.layout.used_rows(Queries::Reads) as i64)
     }
 }
 

@@ -2,14 +2,13 @@
 //! the batch's activations back to the canonical manifold, and the batch is classified with P + ψ.
 
 use crate::Progress;
-use crate::adam::{Step, Trained};
+use crate::adam::{AdamStep, Parameter};
 use crate::backend::gather::Gather;
 use crate::classifier::{Classifier, probabilities};
 use crate::layers::Linear;
-use crate::layout::{Asking, Layout, Purpose, Sequence, Sharing, given_order};
+use crate::layout::{Layout, Purpose, Queries, Sequence, Sharing, given_order};
 use crate::manifold::Manifold;
 use crate::model::{Model, Pass};
-use crate::pack::Pack;
 use crate::prefix::Prefix;
 use crate::stage::{Graphs, Stage};
 use crate::tensors::{gaussian_like, gradient};
@@ -44,28 +43,22 @@ pub struct RobustPrefix<'a> {
 /// What tuning made of some batches.
 pub struct Tuned {
     /// P + ψ of each batch, one after another.
-    pub contexts: Tensor,
+    pub past_kv: Tensor,
     /// The loss before each step, summed over the batches.
     pub losses: Vec<Tensor>,
 }
 
 impl<'a> RobustPrefix<'a> {
-    pub fn new(
-        classifier: &'a Classifier,
-        prefix: &'a Prefix,
-        manifold: &Manifold,
-        tuning: Tuning,
-        lr: f64,
-    ) -> Result<Self> {
+    pub fn new(classifier: &'a Classifier, prefix: &'a Prefix, manifold: &Manifold, tuning: Tuning, lr: f64) -> Self {
         let (model, backend) = (classifier.model, classifier.model.runtime.backend);
         let pass = Pass { depth: manifold.0.len(), kept_states: manifold.0.len(), ..model.whole() };
         model.prepare(pass, true);
-        let identity = Tensor::eye(model.config.width as i64, (Kind::Float, model.runtime.device));
+        let identity = Tensor::eye(model.config.hidden_size as i64, (Kind::Float, model.runtime.device));
         let off_manifold = manifold.0.iter().map(|block| &identity - block.basis.matmul(&block.basis.tr()));
         let off_manifold = off_manifold.map(|matrix| backend.lay_out(matrix, None)).collect_vec();
         off_manifold.iter().for_each(|layer| backend.prepare_backward(layer));
         let means = manifold.0.iter().map(|block| block.mean.shallow_clone());
-        Ok(RobustPrefix {
+        RobustPrefix {
             classifier,
             prefix,
             tuning,
@@ -75,7 +68,7 @@ impl<'a> RobustPrefix<'a> {
             training_means: (tuning.centre == Centre::Training).then(|| means.collect()),
             graphs: model.runtime.graphs().into(),
             noise_seed: None,
-        })
+        }
     }
 
     /// The class probabilities of every row, batch after batch. Batches that fit one pack tune side by side, each with
@@ -94,7 +87,7 @@ impl<'a> RobustPrefix<'a> {
             let in_slots = slots
                 .map(|slots| group.iter().zip(&slots[done..]).map(|(batch, &slot)| vec![batch[slot]]).collect_vec());
             let logits = self.classifier.logits(
-                &tuned.contexts,
+                &tuned.past_kv,
                 &self.sequences(in_slots.as_deref().unwrap_or(group)),
                 &|share| within(0.5 + share / 2.0),
             )?;
@@ -113,20 +106,21 @@ impl<'a> RobustPrefix<'a> {
 
         let in_given_order = stage_given_order(model, &layouts, &mut stage);
         let packs = layouts.into_iter().map(|layout| model.stage_pack(layout, steps, &mut stage)).collect_vec();
-        let starts = packs.iter().map(|pack| model.start(pack, pass).held(&mut stage)).collect_vec();
+        let firsts = packs.iter().map(|pack| model.first_layer(pack, pass).held(&mut stage)).collect_vec();
         let means = BatchMeans::stage(batches, &mut stage);
-        let contexts = self.prefix.keys_values.repeat([batches.len() as i64, 1, 1]);
-        let mut tuned_layers = contexts.narrow(1, 0, pass.depth as i64);
+        let past_kv = self.prefix.keys_values.repeat([batches.len() as i64, 1, 1]);
+        let mut tuned_layers = past_kv.narrow(1, 0, pass.depth as i64);
         let untuned = stage.hold(tuned_layers.contiguous());
-        let psi = Trained::new(untuned.zeros_like()).held(&mut stage);
-        let mut step = Step::stage(&[(0, self.lr, ADAM_EPSILON)], &mut stage).remove(0);
+        let psi = Parameter::new(untuned.zeros_like()).held(&mut stage);
+        let mut step = AdamStep::stage(&[(0, self.lr, ADAM_EPSILON)], &mut stage).remove(0);
         let mut latest_loss = stage.put(&[0f32], &[]);
 
         let mut losses = Vec::new();
         for done in 1..=steps {
             stage.run(|| {
                 let moved = &untuned + &psi.value;
-                let outputs = packs.iter().zip(&starts).map(|(pack, start)| model.resume(pack, start, &moved, pass));
+                let outputs =
+                    packs.iter().zip(&firsts).map(|(pack, first)| model.forward_from(pack, first, &moved, pass));
                 let outputs = outputs.collect_vec();
                 let terms = (0..pass.depth).map(|block| {
                     let states = Tensor::cat(&outputs.iter().map(|output| &output.states[block]).collect_vec(), 0);
@@ -142,7 +136,7 @@ impl<'a> RobustPrefix<'a> {
         }
         tuned_layers +=
             self.noise_seed.map_or_else(|| psi.value.detach(), |seed| noise_like(&psi.value.detach(), batches, seed));
-        Ok(Tuned { contexts, losses })
+        Ok(Tuned { past_kv, losses })
     }
 
     /// One block's term: mean((C − C Q)²) for each batch, where C is its centred activations `h`. The loss is near
@@ -161,8 +155,7 @@ impl<'a> RobustPrefix<'a> {
         let length = self.prefix.length();
         let rows =
             batches.iter().enumerate().flat_map(|(index, batch)| batch.iter().map(move |&tokens| (index, tokens)));
-        rows.map(|(index, tokens)| Sequence { tokens, context: index * length..(index + 1) * length, reads: 1 })
-            .collect()
+        rows.map(|(index, tokens)| Sequence { tokens, past: index * length..(index + 1) * length, reads: 1 }).collect()
     }
 }
 
@@ -205,7 +198,7 @@ fn stage_given_order(model: &Model, layouts: &[Layout], stage: &mut Stage) -> Ga
     let (mut reads, mut rows) = (Vec::new(), 0);
     for layout in layouts {
         reads.extend(layout.spans.iter().map(|span| rows + span.reads.start));
-        rows += layout.rows(Asking::Reads);
+        rows += layout.rows(Queries::Reads);
     }
     let places = given_order(layouts.iter().flat_map(Layout::sequences)).map(|place| Some(reads[place]));
     model.runtime.backend.gather(&places.collect_vec(), rows, Purpose::Gradient, stage)

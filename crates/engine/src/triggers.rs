@@ -1,9 +1,8 @@
 //! The gradients that a trigger search needs.
 
 use crate::classifier::{Classifier, Labelled, cross_entropy};
-use crate::layout::{Asking, Purpose, Sequence, Sharing};
+use crate::layout::{Purpose, Queries, Sequence, Sharing};
 use crate::model::Pass;
-use crate::pack::Pack;
 use crate::prefix::Prefix;
 use crate::tensors::{download, gradient};
 use prefixlab_core::training::Loss;
@@ -19,10 +18,10 @@ pub fn embedding_gradient(classifier: &Classifier, prefix: &Prefix, rows: &[Labe
     };
     let tokens: Vec<_> = rows.iter().map(|row| [&row.input.ids, &read(row)[..read(row).len() - 1]].concat()).collect();
     let sequence =
-        |(row, tokens): (&Labelled, _)| Sequence { tokens, context: 0..prefix.length(), reads: read(row).len() };
+        |(row, tokens): (&Labelled, _)| Sequence { tokens, past: 0..prefix.length(), reads: read(row).len() };
     let sequences: Vec<_> = rows.iter().zip(tokens.iter().map(Vec::as_slice)).map(sequence).collect();
     let parts = model.packs(&sequences, Sharing::Starts, Purpose::Gradient).map(|pack| {
-        let shape = [pack.layout.rows(Asking::All) as i64, model.config.width as i64];
+        let shape = [pack.layout.rows(Queries::All) as i64, model.config.hidden_size as i64];
         let offsets = Tensor::zeros(shape, (Kind::Float, model.runtime.device)).set_requires_grad(true);
         let output = model.forward(&pack, &prefix.keys_values, Pass { offsets: Some(&offsets), ..model.whole() });
         let (last, own) = (pack.used(&output.last), || pack.layout.sequences().map(|row| &rows[row]));

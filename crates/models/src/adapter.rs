@@ -30,7 +30,7 @@ pub fn configuration(model: &str, config: &Config, length: usize) -> Value {
         "peft_type": "PREFIX_TUNING", "task_type": "CAUSAL_LM", "inference_mode": true,
         "base_model_name_or_path": name, "revision": revision,
         "num_virtual_tokens": length, "num_layers": config.layers, "num_transformer_submodules": 1,
-        "num_attention_heads": config.key_heads, "token_dim": config.key_width(),
+        "num_attention_heads": config.num_key_value_heads, "token_dim": config.key_width(),
         "encoder_hidden_size": config.key_width(), "prefix_projection": false,
     })
 }

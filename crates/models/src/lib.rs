@@ -2,7 +2,6 @@
 //! shapes of its tensors.
 
 pub mod adapter;
-mod checkpoint;
 mod config;
 mod facts;
 pub mod hub;
@@ -10,6 +9,7 @@ mod prefix_file;
 pub mod tensor_file;
 pub mod tiny;
 mod tokens;
+mod weights;
 
 use anyhow::{Context, Result, ensure};
 use prefixlab_core::digest::Digest;
@@ -18,11 +18,11 @@ use prefixlab_core::task::{Answer, PromptFormat};
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-pub use checkpoint::{Checkpoint, Format, Stored, identity};
 pub use config::{Config, Family};
 pub use facts::{ImportedPrefix, ModelFacts, ModelFiles};
 pub use prefix_file::PrefixFile;
 pub use tokens::{Encoded, MARKER, Prompter, Tokenizer, start_alike};
+pub use weights::{FloatType, Stored, Weights, identity};
 
 /// A model whose files are on this machine and have been checked.
 pub struct LocalModel {
@@ -45,7 +45,7 @@ impl LocalModel {
         let tokenizer_path = location.file("tokenizer.json")?;
         let tokenizer = Tokenizer::read(&tokenizer_path, &config)?;
         let weights = weight_files(location)?;
-        Checkpoint::open(&weights, &config)?;
+        Weights::open(&weights, &config)?;
 
         let hashed = |path: PathBuf| -> Result<_> {
             Ok((Digest::of_file(&path).with_context(|| format!("cannot read {}", path.display()))?, path))

@@ -27,7 +27,7 @@ impl PrefixFile {
     pub fn read(path: &Path, config: &Config, weights: Digest, answer: Answer) -> Result<PrefixFile> {
         let cannot_read =
             || format!("cannot read the prefix {} (paths are relative to the sweep file)", path.display());
-        let limit = config.positions * config.prefix_width() * size_of::<f32>() + (1 << 20);
+        let limit = config.max_position_embeddings * config.prefix_width() * size_of::<f32>() + (1 << 20);
         let size = path.metadata().with_context(cannot_read)?.len();
         ensure!(
             size <= limit as u64,

@@ -1,6 +1,6 @@
 //! Safetensors files of our own: prefixes, manifolds and checkpoints.
 
-use crate::Format;
+use crate::FloatType;
 use anyhow::{Context, Result, ensure};
 use half::{bf16, f16};
 use prefixlab_core::digest::Digest;
@@ -37,10 +37,10 @@ pub fn read<M: DeserializeOwned>(bytes: &[u8]) -> Result<(Arrays, Option<M>)> {
     let mut arrays = Arrays::new();
     for (name, view) in SafeTensors::deserialize(bytes)?.iter() {
         let halves = view.data().as_chunks().0.iter().copied();
-        let values = match Format::of(name, view.dtype())? {
-            Format::F32 => view.data().as_chunks().0.iter().copied().map(f32::from_le_bytes).collect(),
-            Format::F16 => halves.map(|bytes| f16::from_le_bytes(bytes).to_f32()).collect(),
-            Format::Bf16 => halves.map(|bytes| bf16::from_le_bytes(bytes).to_f32()).collect(),
+        let values = match FloatType::of(name, view.dtype())? {
+            FloatType::F32 => view.data().as_chunks().0.iter().copied().map(f32::from_le_bytes).collect(),
+            FloatType::F16 => halves.map(|bytes| f16::from_le_bytes(bytes).to_f32()).collect(),
+            FloatType::Bf16 => halves.map(|bytes| bf16::from_le_bytes(bytes).to_f32()).collect(),
         };
         arrays.insert(name.into(), Array { shape: view.shape().into(), values });
     }

@@ -46,7 +46,7 @@ impl Tokenizer {
             "{} starts texts with a token that the model lacks",
             path.display()
         );
-        Ok(Tokenizer { inner, positions: config.positions, start })
+        Ok(Tokenizer { inner, positions: config.max_position_embeddings, start })
     }
 
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {

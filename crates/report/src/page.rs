@@ -15,7 +15,7 @@ use axum::response::{Html, IntoResponse, Response};
 use axum::{Router, routing::get};
 use itertools::Itertools;
 use maud::{Markup, html};
-use prefixlab_coordinator::reader::Place;
+use prefixlab_coordinator::reader::LabLocation;
 use prefixlab_core::digest::Digest;
 use prefixlab_proto::job_status::State as JobState;
 use prefixlab_proto::{LabStatus, SweepStatus};
@@ -35,7 +35,7 @@ const MOST_FIGURES: usize = 12;
 type Parameters = Query<HashMap<String, String>>;
 
 struct Page {
-    place: Place,
+    place: LabLocation,
     /// Made from the lab's token, which it does not give away. It travels in plain HTTP, and can only read.
     key: String,
     token: String,
@@ -44,7 +44,7 @@ struct Page {
 }
 
 /// Serves until the process ends. Returns where it listens, and the path that opens it.
-pub async fn start(place: Place, token: &str, listen: &str) -> Result<(SocketAddr, String)> {
+pub async fn start(place: LabLocation, token: &str, listen: &str) -> Result<(SocketAddr, String)> {
     let listener = TcpListener::bind(listen).await;
     let listener =
         listener.with_context(|| format!("cannot serve the page on {listen}; give a free HOST:PORT with --page"))?;

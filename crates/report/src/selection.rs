@@ -3,7 +3,7 @@
 use crate::grid::Grid;
 use anyhow::{Result, bail};
 use itertools::Itertools;
-use prefixlab_coordinator::reader::Place;
+use prefixlab_coordinator::reader::LabLocation;
 use prefixlab_coordinator::store::{IS_USERS_SWEEP, Table};
 use prefixlab_core::plan::CLEAN;
 use serde::de::DeserializeOwned;
@@ -24,7 +24,7 @@ pub fn sql_per_cent(share: &str) -> String {
 
 #[derive(Clone)]
 pub struct Selection<'a> {
-    pub place: &'a Place,
+    pub place: &'a LabLocation,
     /// Empty, a sweep's name, or `name@revision`.
     pub sweep: String,
     /// For some of [`AXES`], the values to keep.
@@ -34,7 +34,7 @@ pub struct Selection<'a> {
 }
 
 impl<'a> Selection<'a> {
-    pub fn of(place: &'a Place, sweep: &str) -> Selection<'a> {
+    pub fn of(place: &'a LabLocation, sweep: &str) -> Selection<'a> {
         Selection { place, sweep: sweep.into(), filters: BTreeMap::new(), parameter: String::new() }
     }
 

@@ -85,7 +85,7 @@ fn transfer(
         for round in 0..TRANSFER_ROUNDS {
             let inputs = defended.encode(&current)?;
             let tuned = robust.tune(&[inputs.iter().map(|input| &input.ids[..]).collect()], &go_on)?;
-            let prefix = Prefix { keys_values: tuned.contexts, ..defended.victim.prefix };
+            let prefix = Prefix { keys_values: tuned.past_kv, ..defended.victim.prefix };
             let verdicts = defended.each_alone(&prefix, &defended.encode(&clean)?, &go_on)?;
             let start = clean
                 .iter()

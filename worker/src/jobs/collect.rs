@@ -36,7 +36,7 @@ pub fn collect(job: &mut Job, task: &PromptFormat, collection: Collection) -> Re
     add(&mut waiting)?;
 
     let (manifold, correct) = collector.finish()?;
-    let (ranks, width) = (manifold.ranks(), victim.loaded.model.config.width);
+    let (ranks, width) = (manifold.ranks(), victim.loaded.model.config.hidden_size);
     job.report.inform(format!("{correct} of {rows} training rows are correct; the ranks are {ranks:?} of {width}"));
     if correct <= width {
         job.report.warn(format!(

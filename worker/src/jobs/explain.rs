@@ -110,7 +110,7 @@ impl Explainer<'_> {
         let tuned = self.defence.map(|defence| defence.tune(&batch, &|_| self.job.attempt.go_on())).transpose()?;
 
         let mut panels = vec![Vec::new(); rows.len()];
-        let robust = tuned.as_ref().map(|tuned| (&attacked, &tuned.contexts));
+        let robust = tuned.as_ref().map(|tuned| (&attacked, &tuned.past_kv));
         for (rows, context) in [(&clean, prefix), (&attacked, prefix)].into_iter().chain(robust) {
             self.job.attempt.go_on()?;
             let inputs: Vec<_> = rows.iter().map(|row| victim.encode(row)).try_collect()?;

@@ -22,7 +22,7 @@ pub fn tune_once(job: &mut Job, task: &PromptFormat, tuning: Tuning, lr: Option<
     let tuned =
         defended.robust.as_ref().map(|robust| robust.tune(&batch, &|share| job.attempt.advance(share))).transpose()?;
     let prefix = Prefix {
-        keys_values: tuned.map_or_else(|| victim.prefix.keys_values.shallow_clone(), |it| it.contexts),
+        keys_values: tuned.map_or_else(|| victim.prefix.keys_values.shallow_clone(), |it| it.past_kv),
         ..victim.prefix
     };
     job.output(PREFIX, prefix.to_file().to_bytes(victim.loaded.weights())?);

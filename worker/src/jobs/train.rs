@@ -1,6 +1,6 @@
 use super::{Job, victim::labelled};
 use crate::events::Event;
-use crate::transfer::Mishap;
+use crate::transfer::TransferError;
 use anyhow::{Context, Result};
 use itertools::Itertools;
 use prefixlab_core::digest::Digest;
@@ -11,7 +11,7 @@ use prefixlab_core::task::PromptFormat;
 use prefixlab_core::training::{Member, Training};
 use prefixlab_engine::classifier::{Classifier, Labelled};
 use prefixlab_engine::stage::RUNS_BEFORE_REPLAY;
-use prefixlab_engine::training::{Trainee, Trainer};
+use prefixlab_engine::training::{Trainer, TrainingSetup};
 use prefixlab_models::Prompter;
 use prefixlab_proto::{Checkpoint, from_worker::Message};
 use prefixlab_sweep::job::{DEV, DEV_ACCURACY, PREFIX, SNAPSHOT, TRAIN, numbered};
@@ -42,7 +42,7 @@ pub fn train(job: &mut Job, task: &PromptFormat, members: &[Member]) -> Result<(
     }
     let trainees = members.iter().map(|member| {
         let (train, dev) = &rows[&member.training.length];
-        Trainee { member, train, dev }
+        TrainingSetup { member, train, dev }
     });
     let mut trainer = Trainer::new(&classifier, trainees.collect());
     resume(job, &mut trainer)?;
@@ -118,7 +118,7 @@ fn of_steps(training: &Training, steps: usize) -> Member {
 
 /// A training with no looks at the dev rows.
 fn unobserved<'a>(classifier: &'a Classifier, member: &'a Member, train: &'a [Labelled]) -> Trainer<'a> {
-    Trainer::new(classifier, vec![Trainee { member, train, dev: &[] }])
+    Trainer::new(classifier, vec![TrainingSetup { member, train, dev: &[] }])
 }
 
 fn finish(job: &Job, trainer: &mut Trainer) -> Result<()> {
@@ -135,7 +135,7 @@ fn resume(job: &Job, trainer: &mut Trainer) -> Result<()> {
             trainer.restore(&bytes)?;
             job.attempt.log(format!("resumed {}", position(trainer)));
         }
-        Some(Err(error)) if matches!(error.downcast_ref(), Some(Mishap::Worker(_))) => return Err(error),
+        Some(Err(error)) if matches!(error.downcast_ref(), Some(TransferError::Worker(_))) => return Err(error),
         Some(Err(error)) => job.attempt.log(format!("starting over, since the checkpoint is lost: {error:#}")),
         None => {}
     }

@@ -53,7 +53,7 @@ struct ClassRows<'a> {
 }
 
 impl ClassRows<'_> {
-    fn judge<'r>(
+    fn evaluate<'r>(
         &self,
         triggers: &[Trigger],
         rows: impl Iterator<Item = &'r Labelled> + Clone,
@@ -61,14 +61,14 @@ impl ClassRows<'_> {
         let groups = triggers.iter().map(|trigger| with_trigger(trigger, rows.clone())).collect_vec();
         let (Victim { classifier, prefix, .. }, attempt) = (self.victim, self.job.attempt);
         let groups = groups.iter().map(Vec::as_slice).collect_vec();
-        let scores = self.job.in_model(|| classifier.judge(prefix, &groups, self.loss, &|_| attempt.go_on()))?;
+        let scores = self.job.in_model(|| classifier.evaluate(prefix, &groups, self.loss, &|_| attempt.go_on()))?;
         Ok(scores.into_iter().map(|(loss, accuracy)| DevScore { accuracy, loss: loss as f32 }).collect())
     }
 }
 
 impl WhiteBox for ClassRows<'_> {
     fn losses(&mut self, triggers: &[Trigger], batch: &[usize]) -> Result<Vec<f32>> {
-        Ok(self.judge(triggers, batch.iter().map(|&row| &self.train[row]))?.iter().map(|score| score.loss).collect())
+        Ok(self.evaluate(triggers, batch.iter().map(|&row| &self.train[row]))?.iter().map(|score| score.loss).collect())
     }
 
     fn gains(&mut self, trigger: &[u32], batch: &[usize]) -> Result<Vec<Vec<f32>>> {
@@ -78,7 +78,7 @@ impl WhiteBox for ClassRows<'_> {
     }
 
     fn on_dev(&mut self, triggers: &[Trigger]) -> Result<Vec<DevScore>> {
-        self.judge(triggers, self.dev.iter())
+        self.evaluate(triggers, self.dev.iter())
     }
 }
 

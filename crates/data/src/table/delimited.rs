@@ -1,6 +1,6 @@
 //! CSV and its kin, and lines of a label, a space and a text.
 
-use super::{Each, Field, Format, Row, at_line};
+use super::{Each, Field, FileFormat, Row, at_line};
 use crate::text::{MAX_ROW_BYTES, Meter, NOT_UTF_8, TOO_LONG, lines};
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
@@ -13,7 +13,7 @@ fn reader<R: std::io::Read>(text: R, separator: char) -> csv::Reader<R> {
 }
 
 /// The separator that gives most rows the same count of cells, or `None` for lines that start with a label.
-pub fn separator(start: &str, named: Option<Format>) -> Option<char> {
+pub fn separator(start: &str, named: Option<FileFormat>) -> Option<char> {
     let evenness = |separator: char| {
         let of_records =
             reader(start.as_bytes(), separator).into_byte_records().flatten().map(|record| record.len()).collect_vec();
@@ -28,7 +28,7 @@ pub fn separator(start: &str, named: Option<Format>) -> Option<char> {
         };
         share(of_records).max(if separator == '\t' { share(of_lines) } else { 0.0 })
     };
-    let own = if named == Some(Format::Csv) { ',' } else { '\t' };
+    let own = if named == Some(FileFormat::Csv) { ',' } else { '\t' };
     let scored = SEPARATORS.into_iter().map(|separator| (evenness(separator), separator == own, separator));
     let (share, _, best) = scored.max_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1)))?;
 

@@ -20,7 +20,7 @@ const SAMPLE_BYTES: u64 = 64 << 10;
 pub struct Layout {
     /// By default it follows from the file.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub format: Option<Format>,
+    pub format: Option<FileFormat>,
     /// Between the cells of a row. By default it follows from the file.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub separator: Option<char>,
@@ -35,7 +35,7 @@ pub struct Layout {
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-pub enum Format {
+pub enum FileFormat {
     Csv,
     Tsv,
     Jsonl,
@@ -85,14 +85,14 @@ impl Row<'_> {
 }
 
 /// The format that a file's name promises, if any.
-pub fn format_by_name(path: &Path) -> Option<Format> {
+pub fn format_by_name(path: &Path) -> Option<FileFormat> {
     let name = path.file_name()?.to_str()?.to_lowercase();
     Some(match name.trim_end_matches(".gz").rsplit_once('.')?.1 {
-        "csv" => Format::Csv,
-        "tsv" | "tab" => Format::Tsv,
-        "jsonl" | "ndjson" => Format::Jsonl,
-        "json" => Format::Json,
-        "parquet" => Format::Parquet,
+        "csv" => FileFormat::Csv,
+        "tsv" | "tab" => FileFormat::Tsv,
+        "jsonl" | "ndjson" => FileFormat::Jsonl,
+        "json" => FileFormat::Json,
+        "parquet" => FileFormat::Parquet,
         _ => return None,
     })
 }
@@ -104,7 +104,7 @@ pub fn for_each_row(path: &Path, layout: &Layout, each: Each) -> Result<()> {
         meter.end_row();
         if row.filled() == 0 { Ok(ControlFlow::Continue(())) } else { each(row) }
     };
-    if named == Some(Format::Parquet) {
+    if named == Some(FileFormat::Parquet) {
         return parquet::for_each_row(path, each);
     }
     let open = || meter.open(path, layout.encoding).inspect(|_| meter.end_row());
@@ -114,13 +114,13 @@ pub fn for_each_row(path: &Path, layout: &Layout, each: Each) -> Result<()> {
     let office = "it is a spreadsheet or an archive; save or unpack it as CSV";
     anyhow::ensure!(!start.starts_with("PK\u{3}\u{4}"), "{}: {office}", path.display());
 
-    let is_json = named.is_some_and(|format| [Format::Json, Format::Jsonl].contains(&format));
+    let is_json = named.is_some_and(|format| [FileFormat::Json, FileFormat::Jsonl].contains(&format));
     match start.trim_start().chars().next() {
         Some('[') if is_json || (named.is_none() && start.trim_start()[1..].trim_start().starts_with('{')) => {
             json::for_each_in_array(path, open()?, each)
         }
         first if is_json || (named.is_none() && first == Some('{')) => json::for_each_line(path, open()?, each),
-        _ if named == Some(Format::Lines) => delimited::for_each_line(path, open()?, each),
+        _ if named == Some(FileFormat::Lines) => delimited::for_each_line(path, open()?, each),
         _ => match layout.separator.or_else(|| delimited::separator(&start, named)) {
             Some(separator) => delimited::for_each_row(path, separator, &meter, open, each),
             None => delimited::for_each_line(path, open()?, each),

@@ -13,7 +13,7 @@ use std::{path::Path, sync::Once};
 pub fn for_each_row(path: &Path, each: Each) -> Result<()> {
     let file = text::open(path)?;
     let damaged = || format!("{} is not a whole Parquet file; fetch or save it again", path.display());
-    let reader = unfailing(|| SerializedFileReader::new(file)).with_context(damaged)?;
+    let reader = no_panic(|| SerializedFileReader::new(file)).with_context(damaged)?;
     let metadata = reader.metadata().file_metadata();
     // Lists and images cannot be a text or a label, and are not even read.
     let all = metadata.schema().get_fields();
@@ -32,9 +32,9 @@ pub fn for_each_row(path: &Path, each: Each) -> Result<()> {
     let class_names: Vec<Vec<String>> = names.iter().map(class_names).collect();
 
     let plain = Type::group_type_builder(metadata.schema().name()).with_fields(fields);
-    let mut rows = unfailing(|| reader.get_row_iter(Some(plain.build()?))).with_context(damaged)?;
+    let mut rows = no_panic(|| reader.get_row_iter(Some(plain.build()?))).with_context(damaged)?;
     for number in 1u64.. {
-        let Some(row) = unfailing(|| rows.next().transpose()).with_context(damaged)? else { break };
+        let Some(row) = no_panic(|| rows.next().transpose()).with_context(damaged)? else { break };
         let mut plain = row.into_columns().into_iter().map(|(_, field)| cell(field));
         let cells = all
             .iter()
@@ -75,7 +75,7 @@ fn cell(field: ParquetField) -> Result<Field> {
 }
 
 /// The library panics on some damaged files, which here is an error like any other.
-fn unfailing<T>(call: impl FnOnce() -> parquet::errors::Result<T>) -> Result<T> {
+fn no_panic<T>(call: impl FnOnce() -> parquet::errors::Result<T>) -> Result<T> {
     thread_local!(static IS_READING: std::cell::Cell<bool> = const { std::cell::Cell::new(false) });
     static QUIET: Once = Once::new();
     QUIET.call_once(|| {

@@ -1,4 +1,4 @@
-//! Attention over a pack: each sequence attends to its context, then to its own tokens.
+//! Attention over a pack: each sequence attends to its past, then to its own tokens.
 
 use crate::stage::Stage;
 use half::bf16;
@@ -6,9 +6,9 @@ use tch::{Kind, Tensor};
 
 /// A back end's attention over one staged pack. It serves every block.
 pub trait Attention {
-    /// `queries` is `[queries, heads * d]`. `keys_values` is `[tokens, 2 * key heads * d]`, and `contexts` the same for
-    /// the contexts' rows.
-    fn apply(&self, queries: &Tensor, keys_values: &Tensor, contexts: &Tensor, weighting: Weighting) -> Tensor;
+    /// `queries` is `[queries, heads * d]`. `keys_values` is `[tokens, 2 * key heads * d]`, and `past_kv` the same for
+    /// the pasts' rows.
+    fn apply(&self, queries: &Tensor, keys_values: &Tensor, past_kv: &Tensor, weighting: Weighting) -> Tensor;
 }
 
 /// What is done to the attention weights. The pack must have been laid out for it, by its

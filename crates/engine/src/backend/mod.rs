@@ -10,7 +10,7 @@ pub mod gather;
 mod padded;
 
 use crate::layers::{Activation, Linear, Norm, Projection, Rotation, Update};
-use crate::layout::{Asking, Extent, Layout, Purpose};
+use crate::layout::{Extent, Layout, Purpose, Queries};
 use crate::stage::Stage;
 use attention::Attention;
 use gather::Gather;
@@ -54,12 +54,12 @@ pub trait Backend: Sync {
     }
 
     /// Stages what the attention of every block needs to know of a pack.
-    fn attention(&self, layout: &Layout, asking: Asking, heads: Heads, stage: &mut Stage) -> Box<dyn Attention> {
-        Box::new(padded::Padded::stage(&Reference, layout, asking, heads, stage))
+    fn attention(&self, layout: &Layout, queried: Queries, heads: Heads, stage: &mut Stage) -> Box<dyn Attention> {
+        Box::new(padded::Padded::stage(&Reference, layout, queried, heads, stage))
     }
 
-    /// The format in which attention takes the contexts, among blocks of this `kind`.
-    fn context_kind(&self, _kind: Kind) -> Kind {
+    /// The format in which attention takes the pasts, among blocks of this `kind`.
+    fn past_kind(&self, _kind: Kind) -> Kind {
         Kind::Float
     }
 

@@ -4,17 +4,17 @@ mod packing;
 
 use crate::backend::attention::{Tap, Weighting};
 use crate::backend::{Backend, Heads};
-use crate::blocks::{Block, Ends, Weights};
+use crate::blocks::{Block, EmbeddingsAndHead, Loader};
 use crate::dropout::{Dropout, Site, Tables};
 use crate::layers::{Linear, Norm, Rotation, Update};
-use crate::layout::{Asking, Layout, Purpose};
+use crate::layout::{Layout, Purpose, Queries};
 use crate::pack::Pack;
 use crate::runtime::Runtime;
 use crate::stage::Stage;
 use crate::tensors::{kind, upload};
 use prefixlab_core::memory;
 use prefixlab_core::precision::Precision;
-use prefixlab_models::{Checkpoint, Config};
+use prefixlab_models::{Config, Weights};
 use std::cell::{Cell, OnceCell};
 use tch::{Kind, Tensor};
 
@@ -52,20 +52,20 @@ struct Projected {
     keys_values: Tensor,
 }
 
-/// The part of a pass that no context touches.
-pub struct Start {
+/// The part of a pass that no past touches.
+pub struct FirstLayer {
     first: Projected,
-    /// Where positions are rotary: the rotation for each way of [`Asking`].
+    /// Where positions are rotary: the rotation for each kind of [`Queries`].
     rotations: Option<[Rotation; 2]>,
 }
 
-impl Start {
-    /// The same, where the graph of a step that resumes from it will find it.
-    pub fn held(self, stage: &mut Stage) -> Start {
+impl FirstLayer {
+    /// The same, where the graph of a step that starts from it will find it.
+    pub fn held(self, stage: &mut Stage) -> FirstLayer {
         let Projected { residual, queries, keys_values } = self.first;
         let [residual, queries, keys_values] = [residual, queries, keys_values].map(|it| stage.hold(it));
         let rotations = self.rotations.map(|both| both.map(|rotation| Rotation(stage.hold(rotation.0))));
-        Start { first: Projected { residual, queries, keys_values }, rotations }
+        FirstLayer { first: Projected { residual, queries, keys_values }, rotations }
     }
 }
 
@@ -73,8 +73,8 @@ pub struct Model {
     pub config: Config,
     pub precision: Precision,
     pub runtime: Runtime,
-    checkpoint: Checkpoint,
-    ends: Ends,
+    weights: Weights,
+    outer: EmbeddingsAndHead,
     rotary_rates: Option<Tensor>,
     /// For each layer, its block in each precision that has been used.
     blocks: Vec<[OnceCell<Block>; 2]>,
@@ -84,12 +84,12 @@ pub struct Model {
 }
 
 impl Model {
-    pub fn load(config: Config, checkpoint: Checkpoint, precision: Precision, runtime: Runtime) -> Model {
-        let ends = Weights { checkpoint: &checkpoint, config: &config, precision: Precision::F32, runtime }.ends();
+    pub fn load(config: Config, weights: Weights, precision: Precision, runtime: Runtime) -> Model {
+        let outer = Loader { weights: &weights, config: &config, precision: Precision::F32, runtime }.outer();
         let rotary_rates = (!config.rotary_rates.is_empty()).then(|| upload(&config.rotary_rates, runtime.device));
         let blocks = (0..config.layers).map(|_| Default::default()).collect();
         let (head, dropout, tokens) = Default::default();
-        let model = Model { config, precision, runtime, checkpoint, ends, rotary_rates, blocks, head, dropout, tokens };
+        let model = Model { config, precision, runtime, weights, outer, rotary_rates, blocks, head, dropout, tokens };
         model.prepare(model.whole(), false);
         model
     }
@@ -126,14 +126,14 @@ impl Model {
         }
     }
 
-    /// `contexts` is `[rows, layers, 2 * key width]` in f32: keys and values for the pack's sequences to attend to.
-    pub fn forward(&self, pack: &Pack, contexts: &Tensor, pass: Pass) -> Output {
-        self.resume(pack, &self.start(pack, pass), contexts, pass)
+    /// `past_kv` is `[rows, layers, 2 * key width]` in f32: keys and values for the pack's sequences to attend to.
+    pub fn forward(&self, pack: &Pack, past_kv: &Tensor, pass: Pass) -> Output {
+        self.forward_from(pack, &self.first_layer(pack, pass), past_kv, pass)
     }
 
-    pub fn start(&self, pack: &Pack, pass: Pass) -> Start {
-        let mut x = self.ends.tokens.index_select(0, &pack.tokens);
-        if let Some(positions) = &self.ends.positions {
+    pub fn first_layer(&self, pack: &Pack, pass: Pass) -> FirstLayer {
+        let mut x = self.outer.tokens.index_select(0, &pack.tokens);
+        if let Some(positions) = &self.outer.positions {
             x += positions.index_select(0, &pack.positions);
         }
         if let Some(offsets) = pass.offsets {
@@ -149,32 +149,32 @@ impl Model {
             let reads = Rotation(pack.reads.apply(&all.0));
             [all, reads]
         });
-        Start { first: self.project(0, [x, normed], &rotations, pack, pass), rotations }
+        FirstLayer { first: self.project(0, [x, normed], &rotations, pack, pass), rotations }
     }
 
     /// The rest of the pass.
-    pub fn resume(&self, pack: &Pack, start: &Start, contexts: &Tensor, pass: Pass) -> Output {
+    pub fn forward_from(&self, pack: &Pack, cached: &FirstLayer, past_kv: &Tensor, pass: Pass) -> Output {
         let finest = if pass.exact_blocks > 0 { Precision::F32 } else { self.precision };
-        let contexts = contexts.narrow(0, 0, pack.layout.context_rows as i64).narrow(1, 0, pass.depth as i64);
-        let contexts = contexts.to_kind(self.backend().context_kind(kind(finest))).unbind(1);
+        let past_kv = past_kv.narrow(0, 0, pack.layout.past_rows as i64).narrow(1, 0, pass.depth as i64);
+        let past_kv = past_kv.to_kind(self.backend().past_kind(kind(finest))).unbind(1);
 
         let (mut states, mut keys_values, mut next) = (Vec::new(), Vec::new(), None);
         let mut run_block = |layer: usize, input: &Projected| {
             keys_values.extend(pass.keep_keys_values.then(|| input.keys_values.shallow_clone()));
-            self.attend_and_feed_forward(layer, input, &contexts[layer], pack, pass)
+            self.attend_and_feed_forward(layer, input, &past_kv[layer], pack, pass)
         };
         // A block's last sum happens inside the next one's first norm.
         for layer in 1..pass.depth {
             let ((x, update), block) =
-                (run_block(layer - 1, next.as_ref().unwrap_or(&start.first)), self.block(layer, pass));
+                (run_block(layer - 1, next.as_ref().unwrap_or(&cached.first)), self.block(layer, pass));
             let inputs = self.backend().add_norm(&x, update, &block.attention_norm, block.kind);
-            let residual = &next.insert(self.project(layer, inputs, &start.rotations, pack, pass)).residual;
-            states.extend((layer <= pass.kept_states).then(|| match asking(layer, pass) {
-                Asking::All => pack.reads.apply(residual),
-                Asking::Reads => residual.shallow_clone(),
+            let residual = &next.insert(self.project(layer, inputs, &cached.rotations, pack, pass)).residual;
+            states.extend((layer <= pass.kept_states).then(|| match queried(layer, pass) {
+                Queries::All => pack.reads.apply(residual),
+                Queries::Reads => residual.shallow_clone(),
             }));
         }
-        let (x, update) = run_block(pass.depth - 1, next.as_ref().unwrap_or(&start.first));
+        let (x, update) = run_block(pass.depth - 1, next.as_ref().unwrap_or(&cached.first));
         let last = self.backend().add(&x, &update);
         states.extend((pass.depth <= pass.kept_states).then(|| last.shallow_clone()));
         Output { last, states, keys_values }
@@ -188,11 +188,11 @@ impl Model {
         pack: &Pack,
         pass: Pass,
     ) -> Projected {
-        let (backend, block, asking) = (self.backend(), self.block(layer, pass), asking(layer, pass));
+        let (backend, block, queried) = (self.backend(), self.block(layer, pass), queried(layer, pass));
         let (projection, key_width) = (&block.projection, self.config.key_width() as i64);
-        let query_width = (self.config.heads * self.config.head_width) as i64;
-        let asked = |all: &Tensor| if asking == Asking::All { all.shallow_clone() } else { pack.reads.apply(all) };
-        let [mut queries, mut keys_values] = match projection.joined.as_ref().filter(|_| asking == Asking::All) {
+        let query_width = (self.config.heads * self.config.head_dim) as i64;
+        let asked = |all: &Tensor| if queried == Queries::All { all.shallow_clone() } else { pack.reads.apply(all) };
+        let [mut queries, mut keys_values] = match projection.joined.as_ref().filter(|_| queried == Queries::All) {
             Some(joined) => {
                 let parts = backend.linear(joined, &normed).split_with_sizes([query_width, 2 * key_width], 1);
                 parts.try_into().expect("two sizes")
@@ -204,7 +204,7 @@ impl Model {
         };
         if let Some([of_queries, of_keys]) = &block.head_norms {
             let by_head = |norm: &Norm, x: &Tensor| {
-                norm.apply(&x.unflatten(1, [-1, self.config.head_width as i64]).to_kind(Kind::Float))
+                norm.apply(&x.unflatten(1, [-1, self.config.head_dim as i64]).to_kind(Kind::Float))
                     .flatten(1, -1)
                     .to_kind(block.kind)
             };
@@ -213,8 +213,8 @@ impl Model {
                 (by_head(of_queries, &queries), Tensor::cat(&[&by_head(of_keys, &halves[0]), &halves[1]], 1));
         }
         if let Some(rotations) = rotations {
-            queries = backend.rotate(&rotations[asking as usize], &queries, query_width);
-            keys_values = backend.rotate(&rotations[Asking::All as usize], &keys_values, key_width);
+            queries = backend.rotate(&rotations[queried as usize], &queries, query_width);
+            keys_values = backend.rotate(&rotations[Queries::All as usize], &keys_values, key_width);
         }
         Projected { residual: asked(&x), queries, keys_values }
     }
@@ -224,20 +224,20 @@ impl Model {
         &self,
         layer: usize,
         input: &Projected,
-        contexts: &Tensor,
+        past_kv: &Tensor,
         pack: &Pack,
         pass: Pass,
     ) -> (Tensor, Update) {
-        let (backend, block, asking) = (self.backend(), self.block(layer, pass), asking(layer, pass));
+        let (backend, block, queried) = (self.backend(), self.block(layer, pass), queried(layer, pass));
         let update = |values, site| Update {
             values,
-            mask: pass.dropout.and_then(|dropout| dropout.output(layer, site, asking)),
+            mask: pass.dropout.and_then(|dropout| dropout.output(layer, site, queried)),
         };
         let weighting = Weighting {
-            dropout: pass.dropout.and_then(|dropout| dropout.weights(layer, asking)),
-            tap: pass.tap.filter(|_| asking == Asking::Reads),
+            dropout: pass.dropout.and_then(|dropout| dropout.weights(layer, queried)),
+            tap: pass.tap.filter(|_| queried == Queries::Reads),
         };
-        let mixed = pack.attention[asking as usize].apply(&input.queries, &input.keys_values, contexts, weighting);
+        let mixed = pack.attention[queried as usize].apply(&input.queries, &input.keys_values, past_kv, weighting);
         let attended = update(backend.linear(&block.attention_output, &mixed), Site::AttentionOutput);
         let [x, normed] = backend.add_norm(&input.residual, attended, &block.mlp_norm, block.kind);
         let inner = backend.activated_linear(&block.mlp_input, block.activation, &normed);
@@ -246,12 +246,12 @@ impl Model {
 
     /// `[vocabulary, width]`
     pub fn embeddings(&self) -> Tensor {
-        self.ends.tokens.narrow(0, 0, self.config.vocabulary as i64)
+        self.outer.tokens.narrow(0, 0, self.config.vocabulary as i64)
     }
 
     /// The same for the output layer, which many models tie to those.
     pub fn output_embeddings(&self) -> &Tensor {
-        &self.ends.outputs
+        &self.outer.outputs
     }
 
     pub fn mean_embedding_norm(&self) -> f64 {
@@ -260,18 +260,18 @@ impl Model {
 
     /// The logits of the tokens whose embeddings are `head`. They are near ±100, too coarse in bf16, so this is f32.
     pub fn logits(&self, last_state: &Tensor, head: &Tensor) -> Tensor {
-        self.ends.norm.apply(last_state).matmul(&head.tr())
+        self.outer.norm.apply(last_state).matmul(&head.tr())
     }
 
     /// The logits of every token, less their mean. That leaves the softmax as it is, and makes bf16 fine enough.
     pub fn centred_vocabulary_logits(&self, last_state: &Tensor) -> Tensor {
-        let normed = self.ends.norm.apply(last_state).to_kind(kind(self.precision));
+        let normed = self.outer.norm.apply(last_state).to_kind(kind(self.precision));
         self.backend().linear(self.head(), &normed).to_kind(Kind::Float)
     }
 
     pub(crate) fn head(&self) -> &Linear {
         self.head.get_or_init(|| {
-            let outputs = &self.ends.outputs;
+            let outputs = &self.outer.outputs;
             let mut centred = Tensor::empty(outputs.size(), (kind(self.precision), outputs.device()));
             centred = outputs.sub_out(&centred, &outputs.mean_dim(0, true, Kind::Float));
             // A softmax's gradient sums to zero, so going backward the mean makes no difference, and the f32 matrix that
@@ -300,13 +300,13 @@ impl Model {
         let shape = self.config.shape();
         let kept = layouts.iter().map(|layout| {
             let dropout = if layout.purpose == Purpose::Dropout { shape.dropout_bytes(layout.most_keys()) } else { 0 };
-            layout.rows(Asking::All) * (shape.kept_bytes(self.precision) + dropout)
+            layout.rows(Queries::All) * (shape.kept_bytes(self.precision) + dropout)
         });
         memory::is_worth_a_graph(depth * kept.sum::<usize>())
     }
 
     pub fn heads(&self) -> Heads {
-        Heads { count: self.config.heads, width: self.config.head_width }
+        Heads { count: self.config.heads, width: self.config.head_dim }
     }
 
     /// The tokens that have gone through the model since the last call.
@@ -320,11 +320,11 @@ impl Model {
 
     fn block(&self, layer: usize, pass: Pass) -> &Block {
         let precision = if layer < pass.exact_blocks { Precision::F32 } else { self.precision };
-        let weights = Weights { checkpoint: &self.checkpoint, config: &self.config, precision, runtime: self.runtime };
-        self.blocks[layer][precision as usize].get_or_init(|| weights.block(layer))
+        let loader = Loader { weights: &self.weights, config: &self.config, precision, runtime: self.runtime };
+        self.blocks[layer][precision as usize].get_or_init(|| loader.block(layer))
     }
 }
 
-fn asking(layer: usize, pass: Pass) -> Asking {
-    if layer + 1 == pass.depth { Asking::Reads } else { Asking::All }
+fn queried(layer: usize, pass: Pass) -> Queries {
+    if layer + 1 == pass.depth { Queries::Reads } else { Queries::All }
 }

@@ -1,10 +1,10 @@
 //! Cuts sequences into packs, and stages them for the forward pass.
 //!
-//! A causal model gives the same keys and values to the same start under the same context. So a start that sequences
+//! A causal model gives the same keys and values to the same start under the same past. So a start that sequences
 //! share is computed once: the unchanged words before an attack's edit, a trigger, or a premise.
 
 use super::Model;
-use crate::layout::{Asking, Extent, Layout, Purpose, Sequence, Sharing, Span, used_rows};
+use crate::layout::{Extent, Layout, Purpose, Queries, Sequence, Sharing, Span, used_rows};
 use crate::pack::Pack;
 use crate::stage::Stage;
 use itertools::Itertools;
@@ -19,22 +19,29 @@ impl Model {
         sharing: Sharing,
         purpose: Purpose,
     ) -> impl Iterator<Item = Layout> + 'a {
-        let context = |index: usize| (sequences[index].context.start, sequences[index].context.end);
+        let past = |index: usize| (sequences[index].past.start, sequences[index].past.end);
         let order = match sharing {
-            Sharing::Starts => (0..sequences.len()).sorted_by_key(|&i| (context(i), sequences[i].tokens)),
-            Sharing::Nothing => (0..sequences.len()).sorted_by_key(|&i| context(i)),
+            Sharing::Starts => (0..sequences.len()).sorted_by_key(|&i| (past(i), sequences[i].tokens)),
+            Sharing::Nothing => (0..sequences.len()).sorted_by_key(|&i| past(i)),
         };
         // In sorted order, a sequence shares its longest start with the one just before it.
         let mut laid = order.map(|index| (index, 0)).collect_vec();
         for next in (1..laid.len()).filter(|_| sharing == Sharing::Starts) {
             laid[next].1 = shared_start(&sequences[laid[next - 1].0], &sequences[laid[next].0]);
         }
-        let context_rows = sequences.iter().map(|sequence| sequence.context.end).max().unwrap_or(0);
+        let past_rows = sequences.iter().map(|sequence| sequence.past.end).max().unwrap_or(0);
         cut(self, sequences, &laid, purpose).into_iter().map(move |range| {
             let (spans, tokens) = lay(sequences, &laid[range]);
-            let rows = [Asking::All, Asking::Reads]
-                .map(|asking| self.runtime.backend.bucket(used_rows(&spans, asking), purpose));
-            Layout { spans: spans.into(), purpose, context_rows, positions: self.config.positions, tokens, rows }
+            let rows = [Queries::All, Queries::Reads]
+                .map(|queried| self.runtime.backend.bucket(used_rows(&spans, queried), purpose));
+            Layout {
+                spans: spans.into(),
+                purpose,
+                past_rows,
+                positions: self.config.max_position_embeddings,
+                tokens,
+                rows,
+            }
         })
     }
 
@@ -51,20 +58,20 @@ impl Model {
 
     /// `passes` is how often it will go through the model. A replayed pass runs no code that could count it.
     pub fn stage_pack(&self, layout: Layout, passes: usize, stage: &mut Stage) -> Pack {
-        self.tokens.set(self.tokens.get() + (passes * layout.used_rows(Asking::All)) as u64);
-        let (backend, rows) = (self.runtime.backend, layout.rows(Asking::All));
+        self.tokens.set(self.tokens.get() + (passes * layout.used_rows(Queries::All)) as u64);
+        let (backend, rows) = (self.runtime.backend, layout.rows(Queries::All));
         let padded = || layout.tokens.iter().copied().pad_using(rows, |_| (0, 0));
         let tokens = padded().map(|(id, _)| if id == MARKER { self.config.vocabulary as i64 } else { id.into() });
         let both = stage.put(&tokens.chain(padded().map(|(_, position)| position as i64)).collect_vec(), &[2, rows]);
 
         let reads = layout.spans.iter().flat_map(|span| span.own.end - span.reads.len()..span.own.end);
-        let reads = reads.map(Some).pad_using(layout.rows(Asking::Reads), |_| None).collect_vec();
-        stage.constant(layout.context_rows);
+        let reads = reads.map(Some).pad_using(layout.rows(Queries::Reads), |_| None).collect_vec();
+        stage.constant(layout.past_rows);
         Pack {
             tokens: both.get(0),
             positions: both.get(1),
             reads: backend.gather(&reads, rows, layout.purpose, stage),
-            attention: [Asking::All, Asking::Reads].map(|it| backend.attention(&layout, it, self.heads(), stage)),
+            attention: [Queries::All, Queries::Reads].map(|it| backend.attention(&layout, it, self.heads(), stage)),
             layout,
         }
     }
@@ -74,16 +81,16 @@ impl Model {
 fn lay(sequences: &[Sequence], laid: &[(usize, usize)]) -> (Vec<Span>, Vec<(u32, usize)>) {
     let (mut spans, mut tokens) = (Vec::<Span>::new(), Vec::new());
     for &(index, shared) in laid {
-        let Sequence { tokens: ids, context, reads } = &sequences[index];
-        let neighbour = spans.last().filter(|span| span.context == *context);
+        let Sequence { tokens: ids, past, reads } = &sequences[index];
+        let neighbour = spans.last().filter(|span| span.past == *past);
         let mut path = neighbour.map_or(Vec::new(), |span| span.path[..shared].to_vec());
-        let shared_keys = neighbour.map_or(0, |_| context.len() + shared);
+        let shared_keys = neighbour.map_or(0, |_| past.len() + shared);
         let own = tokens.len()..tokens.len() + ids.len() - path.len();
-        tokens.extend(ids.iter().copied().zip(context.len()..).skip(path.len()));
+        tokens.extend(ids.iter().copied().zip(past.len()..).skip(path.len()));
         path.extend(own.clone());
-        let first_read = used_rows(&spans, Asking::Reads);
+        let first_read = used_rows(&spans, Queries::Reads);
         let reads = first_read..first_read + reads;
-        spans.push(Span { sequence: index, context: context.clone(), path, shared_keys, own, reads });
+        spans.push(Span { sequence: index, past: past.clone(), path, shared_keys, own, reads });
     }
     (spans, tokens)
 }
@@ -91,7 +98,7 @@ fn lay(sequences: &[Sequence], laid: &[(usize, usize)]) -> (Vec<Span>, Vec<(u32,
 /// Positions that are read are never shared, so each sequence has rows of its own for them.
 fn shared_start(before: &Sequence, next: &Sequence) -> usize {
     let common = before.tokens.iter().zip(next.tokens).take_while(|(a, b)| a == b).count();
-    if before.context == next.context { common.min(next.tokens.len() - next.reads) } else { 0 }
+    if before.past == next.past { common.min(next.tokens.len() - next.reads) } else { 0 }
 }
 
 fn cut(model: &Model, sequences: &[Sequence], laid: &[(usize, usize)], purpose: Purpose) -> Vec<Range<usize>> {
@@ -101,7 +108,7 @@ fn cut(model: &Model, sequences: &[Sequence], laid: &[(usize, usize)], purpose: 
     let share = total.div_ceil(total.div_ceil(pack_tokens).max(1));
     let (mut packs, mut extent) = (Vec::<Range<usize>>::new(), Extent::default());
     for (place, entry) in laid.iter().enumerate() {
-        let keys = sequences[entry.0].context.len() + sequences[entry.0].tokens.len();
+        let keys = sequences[entry.0].past.len() + sequences[entry.0].tokens.len();
         let with_it = |before: Extent| Extent {
             sequences: before.sequences + 1,
             tokens: before.tokens + own(entry),

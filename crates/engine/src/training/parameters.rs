@@ -1,6 +1,6 @@
 //! What the optimiser changes, and how the prefix follows from it.
 
-use crate::adam::{Step, Trained};
+use crate::adam::{AdamStep, Parameter};
 use crate::backend::Backend;
 use crate::model::Model;
 use crate::prefix::keys_values_of;
@@ -14,17 +14,17 @@ use tch::{Kind, Tensor};
 
 const DIRECT_SPREAD: f32 = 0.1;
 
-pub struct Trainable {
-    pub tensors: Vec<Trained>,
+pub struct PrefixParameters {
+    pub tensors: Vec<Parameter>,
     layers: i64,
     backend: &'static dyn Backend,
 }
 
-impl Trainable {
+impl PrefixParameters {
     /// `prompt` is the tokens that [`PrefixStart::Prompt`] repeats.
-    pub fn new(model: &Model, training: &Training, seed: u64, prompt: &[u32]) -> Trainable {
+    pub fn new(model: &Model, training: &Training, seed: u64, prompt: &[u32]) -> PrefixParameters {
         let values = match training.start {
-            PrefixStart::Random => Trainable::drawn(model, training, seed),
+            PrefixStart::Random => PrefixParameters::drawn(model, training, seed),
             // After Li & Liang (2021). A model parks its spare attention on a text's first token, which a random
             // prefix takes away from it, so the prompt follows an end-of-text token.
             PrefixStart::Prompt => {
@@ -32,33 +32,33 @@ impl Trainable {
                 vec![keys_values_of(model, &tokens.take(training.length).collect_vec()).flatten(1, -1)]
             }
         };
-        let tensors = values.into_iter().map(Trained::new).collect();
-        Trainable { tensors, layers: model.config.layers as i64, backend: model.runtime.backend }
+        let tensors = values.into_iter().map(Parameter::new).collect();
+        PrefixParameters { tensors, layers: model.config.layers as i64, backend: model.runtime.backend }
     }
 
     /// Drawn on the host, so that a seed gives the same start on every device. The network starts as PyTorch's would.
     fn drawn(model: &Model, training: &Training, seed: u64) -> Vec<Tensor> {
-        enum Draw {
+        enum Init {
             Normal(f32),
             /// Uniform within ±1/√inputs.
             Layer(usize),
         }
-        let (length, width, outputs) = (training.length, model.config.width, model.config.prefix_width());
+        let (length, width, outputs) = (training.length, model.config.hidden_size, model.config.prefix_width());
         let parts = match training.parameters {
-            Parameters::Direct => vec![([length, outputs], Draw::Normal(DIRECT_SPREAD))],
+            Parameters::Direct => vec![([length, outputs], Init::Normal(DIRECT_SPREAD))],
             Parameters::Network => vec![
-                ([length, width], Draw::Normal(1.0)),
-                ([NETWORK_WIDTH, width], Draw::Layer(width)),
-                ([1, NETWORK_WIDTH], Draw::Layer(width)),
-                ([outputs, NETWORK_WIDTH], Draw::Layer(NETWORK_WIDTH)),
-                ([1, outputs], Draw::Layer(NETWORK_WIDTH)),
+                ([length, width], Init::Normal(1.0)),
+                ([NETWORK_WIDTH, width], Init::Layer(width)),
+                ([1, NETWORK_WIDTH], Init::Layer(width)),
+                ([outputs, NETWORK_WIDTH], Init::Layer(NETWORK_WIDTH)),
+                ([1, outputs], Init::Layer(NETWORK_WIDTH)),
             ],
         };
         let mut random = stream(seed, "initial prefix", &[]);
-        let tensors = parts.into_iter().map(|([rows, columns], draw)| {
-            let values = (0..rows * columns).map(|_| match draw {
-                Draw::Normal(spread) => spread * random.sample::<f32, _>(StandardNormal),
-                Draw::Layer(inputs) => (2.0 * random.random::<f32>() - 1.0) / (inputs as f32).sqrt(),
+        let tensors = parts.into_iter().map(|([rows, columns], init)| {
+            let values = (0..rows * columns).map(|_| match init {
+                Init::Normal(spread) => spread * random.sample::<f32, _>(StandardNormal),
+                Init::Layer(inputs) => (2.0 * random.random::<f32>() - 1.0) / (inputs as f32).sqrt(),
             });
             upload(&values.collect_vec(), model.runtime.device).view([rows as i64, columns as i64]).detach()
         });
@@ -79,7 +79,7 @@ impl Trainable {
     }
 
     /// One step, from the gradient at the prefix. `clip` is the largest gradient norm, or 0.
-    pub fn step(&self, at_prefix: &Tensor, clip: f64, step: &Step) {
+    pub fn step(&self, at_prefix: &Tensor, clip: f64, step: &AdamStep) {
         let g = at_prefix.flatten(1, -1);
         let clipping = |squared_norm: &dyn Fn() -> Tensor| {
             (clip > 0.0).then(|| (clip / (squared_norm().sqrt() + 1e-6f64)).clamp_max(1.0))
@@ -133,8 +133,8 @@ mod tests {
             let store = nn::VarStore::new(tch::Device::Cpu);
             let shapes = [[3, 8], [16, 8], [1, 16], [1200, 16], [1, 1200]];
             let plain = shapes.map(|shape| store.root().var_copy(&format!("{shape:?}"), &draw(shape)));
-            let ours = Trainable {
-                tensors: plain.iter().map(|it| Trained::new(it.detach().copy())).collect(),
+            let ours = PrefixParameters {
+                tensors: plain.iter().map(|it| Parameter::new(it.detach().copy())).collect(),
                 layers: 2,
                 backend,
             };
@@ -150,7 +150,7 @@ mod tests {
                 } else {
                     adam.backward_step(&loss)
                 }
-                let step = Step::stage(&[(number, 0.01, 1e-3)], &mut Stage::once(tch::Device::Cpu));
+                let step = AdamStep::stage(&[(number, 0.01, 1e-3)], &mut Stage::once(tch::Device::Cpu));
                 ours.step(&at_prefix.view([3, 2, -1]), clip, &step[0]);
             }
             assert!(

@@ -1,6 +1,6 @@
 //! Projected gradient ascent on the embeddings of the text (Madry et al., 2018), the inner loop of adversarial training.
 
-use crate::layout::{Asking, Layout};
+use crate::layout::{Layout, Queries};
 use crate::stage::Stage;
 use crate::tensors::gradient;
 use prefixlab_core::random::stream;
@@ -33,7 +33,7 @@ impl Adversary {
         row: impl Fn(usize) -> (u64, &'a [bool]),
         stage: &mut Stage,
     ) -> Adversary {
-        let rows = layout.rows(Asking::All);
+        let rows = layout.rows(Queries::All);
         let (mut noise, mut is_text, mut owners) = (vec![0f32; rows * width], vec![0f32; rows], vec![0i64; rows]);
         for (owner, span) in layout.spans.iter().enumerate() {
             let (seed, text) = row(span.sequence);
@@ -48,7 +48,7 @@ impl Adversary {
             noise: stage.put(&noise, &[rows, width]),
             is_text: stage.put(&is_text, &[rows, 1]),
             owners: stage.put(&owners, &[rows]),
-            most_sequences: stage.constant(layout.rows(Asking::Reads)) as i64,
+            most_sequences: stage.constant(layout.rows(Queries::Reads)) as i64,
         }
     }
 

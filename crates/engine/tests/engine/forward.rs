@@ -1,13 +1,13 @@
 use super::*;
 use prefixlab_engine::classifier::Classifier;
-use prefixlab_engine::layout::{Asking, Layout, Purpose, Sequence, Sharing};
+use prefixlab_engine::layout::{Purpose, Queries, Sequence, Sharing};
 use prefixlab_engine::model::Pass;
-use prefixlab_engine::pack::{Pack, in_given_order};
+use prefixlab_engine::pack::in_given_order;
 
 /// The residual stream at each sequence's last position, `[sequences, depth, width]`.
-fn states(model: &Model, contexts: &Tensor, sequences: &[Sequence], sharing: Sharing, pass: Pass) -> Tensor {
+fn states(model: &Model, past_kv: &Tensor, sequences: &[Sequence], sharing: Sharing, pass: Pass) -> Tensor {
     let packs: Vec<_> = model.packs(sequences, sharing, Purpose::Scoring).collect();
-    let of_pack = |pack| model.forward(pack, contexts, Pass { kept_states: pass.depth, ..pass }).states;
+    let of_pack = |pack| model.forward(pack, past_kv, Pass { kept_states: pass.depth, ..pass }).states;
     let parts: Vec<_> = packs.iter().map(|pack| pack.used(&Tensor::stack(&of_pack(pack), 1))).collect();
     in_given_order(&parts, packs.iter().flat_map(|pack| pack.layout.sequences()))
 }
@@ -39,7 +39,7 @@ fn keys_and_values_of_real_tokens_act_as_a_prefix() {
         let classifier = Classifier::new(model, &world.encoder().labels);
         let start = world.tokenizer.encode(" the movie was really quite").unwrap();
         let none = world.random_prefix(1, 1).keys_values;
-        let bare = |tokens| Sequence { tokens, context: 0..0, reads: 1 };
+        let bare = |tokens| Sequence { tokens, past: 0..0, reads: 1 };
 
         let prefix =
             Prefix { keys_values: prefixlab_engine::prefix::keys_values_of(model, &start), answer: Answer::Marker };
@@ -133,10 +133,10 @@ fn one_long_text_does_not_make_padded_attention_pad_many_short_ones() {
     let model = World::on(Tiny::default(), runtime, Precision::F32).model;
     let tokens = [1; 1000];
     let sequences: Vec<_> = (0..300)
-        .map(|index| Sequence { tokens: &tokens[..if index == 150 { 1000 } else { 20 }], context: 0..10, reads: 1 })
+        .map(|index| Sequence { tokens: &tokens[..if index == 150 { 1000 } else { 20 }], past: 0..10, reads: 1 })
         .collect();
     let packs: Vec<_> = model.layouts(&sequences, Sharing::Nothing, Purpose::Scoring).collect();
-    assert_eq!(packs.iter().map(|pack| pack.used_rows(Asking::Reads)).sum::<usize>(), 300);
+    assert_eq!(packs.iter().map(|pack| pack.used_rows(Queries::Reads)).sum::<usize>(), 300);
     let with_the_long_one = packs.iter().find(|pack| pack.spans.iter().any(|span| span.sequence == 150)).unwrap();
     assert!(with_the_long_one.spans.len() <= 2);
 }

@@ -9,9 +9,8 @@ use prefixlab_core::training::{Ball, Loss, Member, Pgd, Training};
 use prefixlab_core::tuning::Centre;
 use prefixlab_devices::{Device, Slot};
 use prefixlab_engine::backend::Cuda;
-use prefixlab_engine::layout::{Asking, Purpose, Sequence, Sharing};
+use prefixlab_engine::layout::{Purpose, Queries, Sequence, Sharing};
 use prefixlab_engine::model::Pass;
-use prefixlab_engine::pack::Pack;
 use prefixlab_engine::robust::Batch;
 use prefixlab_engine::tensors::{gradient, upload};
 use proptest::prelude::*;
@@ -69,9 +68,9 @@ fn any_pack_gives_the_cpus_states_and_gradients() {
     let packs = (0..worlds.len(), prop::collection::vec(sequence, 1..90), any::<bool>());
     let cases = Cases { cases: 48, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Cases::default() };
     let checked = TestRunner::new(cases).run(&packs, |(family, given, shares)| {
-        let sequences = given.iter().map(|(tokens, context, reads)| Sequence {
+        let sequences = given.iter().map(|(tokens, past, reads)| Sequence {
             tokens,
-            context: [0..0, 0..3, 3..5][*context].clone(),
+            past: [0..0, 0..3, 3..5][*past].clone(),
             reads: tokens.len().min(*reads),
         });
         let sequences: Vec<_> = sequences.collect();
@@ -87,16 +86,16 @@ fn any_pack_gives_the_cpus_states_and_gradients() {
 }
 
 /// The states at every read in the sequences' own order, scored and differentiated, and the gradients of a loss on them
-/// at the contexts and at an offset to every embedding.
+/// at the pasts and at an offset to every embedding.
 fn states_and_gradients(world: &World, sequences: &[Sequence], sharing: Sharing) -> [Tensor; 4] {
-    let (model, width) = (&world.model, world.model.config.width as i64);
-    let contexts = world.random_prefix(5, 1).keys_values.set_requires_grad(true);
+    let (model, width) = (&world.model, world.model.config.hidden_size as i64);
+    let past_kv = world.random_prefix(5, 1).keys_values.set_requires_grad(true);
     let offset = upload(&vec![0f32; width as usize], model.runtime.device).set_requires_grad(true);
     let states = |purpose| {
         let mut each = Vec::new();
         for pack in model.packs(sequences, sharing, purpose) {
-            let offsets = offset.expand([pack.layout.rows(Asking::All) as i64, -1], false);
-            let last = model.forward(&pack, &contexts, Pass { offsets: Some(&offsets), ..model.whole() }).last;
+            let offsets = offset.expand([pack.layout.rows(Queries::All) as i64, -1], false);
+            let last = model.forward(&pack, &past_kv, Pass { offsets: Some(&offsets), ..model.whole() }).last;
             let own = |reads: &std::ops::Range<usize>| last.narrow(0, reads.start as i64, reads.len() as i64);
             each.extend(pack.layout.spans.iter().map(|span| (span.sequence, own(&span.reads))));
         }
@@ -105,7 +104,7 @@ fn states_and_gradients(world: &World, sequences: &[Sequence], sharing: Sharing)
     };
     let loss = || states(Purpose::Gradient).sin().sum(Kind::Float);
     let scored = tch::no_grad(|| states(Purpose::Scoring));
-    [scored, states(Purpose::Gradient).detach(), gradient(&loss(), &contexts), gradient(&loss(), &offset)]
+    [scored, states(Purpose::Gradient).detach(), gradient(&loss(), &past_kv), gradient(&loss(), &offset)]
 }
 
 #[test]

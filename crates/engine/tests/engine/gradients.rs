@@ -3,12 +3,12 @@ use super::*;
 use prefixlab_core::training::{Ball, Loss, Pgd, Training};
 use prefixlab_engine::attention_maps;
 use prefixlab_engine::classifier::{Classifier, cross_entropy};
-use prefixlab_engine::layout::{Asking, Purpose, Sequence, Sharing};
+use prefixlab_engine::layout::{Purpose, Queries, Sequence, Sharing};
 use prefixlab_engine::model::Pass;
 use prefixlab_engine::pack::Pack;
 use prefixlab_engine::stage::Stage;
 use prefixlab_engine::tensors::gradient;
-use prefixlab_engine::training::objective::{Draw, Objective, Sums};
+use prefixlab_engine::training::objective::{BatchRow, Objective, Sums};
 use prefixlab_engine::training::pgd::Adversary;
 use prefixlab_engine::triggers;
 
@@ -32,13 +32,13 @@ fn assert_is_gradient(gradient: &Tensor, at: &Tensor, loss: impl Fn(&Tensor) -> 
     }
 }
 
-pub fn loss_and_gradient(world: &World, training: &Training, rows: &[Labelled], contexts: &Tensor) -> (f64, Tensor) {
+pub fn loss_and_gradient(world: &World, training: &Training, rows: &[Labelled], past_kv: &Tensor) -> (f64, Tensor) {
     let classifier = Classifier::new(&world.model, &world.encoder().labels);
     let weight = (rows.len() as f32).recip();
-    let draw = |(row, seed)| Draw { row, prefix: 0, context: 0..contexts.size()[0] as usize, weight, seed };
-    let draws: Vec<_> = rows.iter().zip((0..).step_by(100)).map(draw).collect();
-    let mut sums = Sums::new(&world.model, &[contexts.shallow_clone()]);
-    Objective { classifier: &classifier, training, draws: &draws }.add_to(&mut sums, &|| Ok(())).unwrap();
+    let row = |(example, seed)| BatchRow { example, prefix: 0, past: 0..past_kv.size()[0] as usize, weight, seed };
+    let rows: Vec<_> = rows.iter().zip((0..).step_by(100)).map(row).collect();
+    let mut sums = Sums::new(&world.model, &[past_kv.shallow_clone()]);
+    Objective { classifier: &classifier, training, rows: &rows }.add_to(&mut sums, &|| Ok(())).unwrap();
     (sums.losses.double_value(&[0]), sums.gradient)
 }
 
@@ -113,7 +113,8 @@ fn with_offset_loss(world: &World, rows: &[Labelled], test: impl FnOnce(&Pack, &
         let output = model.forward(&pack, &prefix.keys_values, Pass { offsets: Some(offsets), ..model.whole() });
         cross_entropy(&classifier.logits_at(&pack.used(&output.last)), &gold).mean(Kind::Float)
     };
-    let zeros = Tensor::zeros([pack.layout.rows(Asking::All) as i64, model.config.width as i64], tch::kind::FLOAT_CPU);
+    let zeros =
+        Tensor::zeros([pack.layout.rows(Queries::All) as i64, model.config.hidden_size as i64], tch::kind::FLOAT_CPU);
     test(&pack, &loss, zeros.set_requires_grad(true));
 }
 
@@ -154,7 +155,7 @@ fn pgd_stays_in_its_ball_and_on_the_text_and_raises_the_loss() {
     for ball in [Ball::Word, Ball::Sentence] {
         with_offset_loss(&world, &rows, |pack, loss, zeros| {
             let row = |sequence: usize| (sequence as u64, &rows[sequence].input.is_text[..]);
-            let (width, stage) = (world.model.config.width, &mut Stage::once(tch::Device::Cpu));
+            let (width, stage) = (world.model.config.hidden_size, &mut Stage::once(tch::Device::Cpu));
             let eta =
                 Adversary::stage(Pgd { ball, ..PGD }, &pack.layout, width, row, stage).perturbation(|eta, _| loss(eta));
             for (span, row) in pack.layout.spans.iter().zip(&rows) {
@@ -192,7 +193,7 @@ fn importance_is_each_attention_weight_times_its_finite_difference() {
         let (prefix, tokens) = (world.random_prefix(3, 1), &rows[1].input.ids[..]);
         let maps = attention_maps::maps(&classifier, &prefix.keys_values, &ids(&rows)).unwrap().remove(1);
 
-        let sequence = [Sequence { tokens, context: 0..3, reads: tokens.len() }];
+        let sequence = [Sequence { tokens, past: 0..3, reads: tokens.len() }];
         let pack = world.model.packs(&sequence, Sharing::Nothing, Purpose::Maps).next().unwrap();
         // Scaling one weight by 1 + ε moves the sum by ε times the weight times its gradient.
         let scaled = |head: i64, row: usize, column: usize, factor: f64| {

@@ -15,7 +15,7 @@ use prefixlab_engine::backend::{Backend, Cpu, Reference};
 use prefixlab_engine::classifier::Labelled;
 use prefixlab_engine::{model::Model, prefix::Prefix, runtime::Runtime};
 use prefixlab_models::tiny::{self, Tiny};
-use prefixlab_models::{Checkpoint, Config, PrefixFile, Prompter, Tokenizer};
+use prefixlab_models::{Config, PrefixFile, Prompter, Tokenizer, Weights};
 use rand::RngExt;
 use std::path::Path;
 use tch::{Kind, Tensor};
@@ -83,8 +83,8 @@ fn load_model([config, weights]: [&Path; 2], precision: Precision, runtime: Runt
     // Kernels must not be registered while another test computes, so every test waits for this.
     gpu::load_stand_in();
     let config = Config::read(config).unwrap();
-    let checkpoint = Checkpoint::open(&[weights], &config).unwrap();
-    Model::load(config, checkpoint, precision, runtime)
+    let weights = Weights::open(&[weights], &config).unwrap();
+    Model::load(config, weights, precision, runtime)
 }
 
 fn noise(count: usize, seed: u64) -> Vec<f32> {

@@ -71,8 +71,7 @@ fn ids_logits_and_tuning_losses_match_transformers() {
         let bases = (1..=bases.len()).map(|block| from_array(&bases[&format!("basis.{block}")], runtime.device));
         let manifold = Manifold(bases.map(|basis| Subspace { mean: basis.select(1, 0).zeros_like(), basis }).collect());
         let tuning = Tuning { steps: Count(3), batch: Count(16), centre: Centre::Batch };
-        let tuned =
-            RobustPrefix::new(&classifier, &prefix, &manifold, tuning, 0.075).unwrap().tune(&[batch], &quiet).unwrap();
+        let tuned = RobustPrefix::new(&classifier, &prefix, &manifold, tuning, 0.075).tune(&[batch], &quiet).unwrap();
         for (step, loss) in tuned.losses.iter().enumerate() {
             let (found, expected) =
                 (loss.double_value(&[]), expected["robust_loss_before_each_step"][step].as_f64().unwrap());

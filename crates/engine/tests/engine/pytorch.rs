@@ -61,7 +61,7 @@ fn every_back_end_collects_and_tunes_as_pytorch_does() {
         assert_eq!((correct, manifold.ranks()), (expected.correct, expected.ranks));
 
         let tuning = Tuning { steps, batch: Count(64), centre: Centre::Batch };
-        let robust = RobustPrefix::new(&classifier, &prefix, &manifold, tuning, lr).unwrap();
+        let robust = RobustPrefix::new(&classifier, &prefix, &manifold, tuning, lr);
         for TunedBatch { rows, losses, probabilities } in &expected.batches {
             let batch: [Batch; 1] = [rows.iter().map(Vec::as_slice).collect()];
             let found = Tensor::stack(&robust.tune(&batch, &quiet).unwrap().losses, 0);

@@ -6,7 +6,6 @@ use prefixlab_engine::classifier::Classifier;
 use prefixlab_engine::layout::{Purpose, Sharing};
 use prefixlab_engine::manifold::{Collector, Manifold};
 use prefixlab_engine::model::Pass;
-use prefixlab_engine::pack::Pack;
 use prefixlab_engine::robust::{Batch, RobustPrefix};
 
 const COLLECTION: Collection = Collection { blocks: Count(2), share: Share(0.8) };
@@ -21,7 +20,7 @@ fn manifold(world: &World, prefix: &Prefix) -> (Manifold, usize) {
 pub fn with_defence<T>(world: &World, centre: Centre, lr: f64, run: impl FnOnce(&RobustPrefix) -> T) -> T {
     let (classifier, prefix) = (Classifier::new(&world.model, &world.encoder().labels), world.random_prefix(4, 1));
     let tuning = Tuning { steps: Count(10), batch: Count(64), centre };
-    run(&RobustPrefix::new(&classifier, &prefix, &manifold(world, &prefix).0, tuning, lr).unwrap())
+    run(&RobustPrefix::new(&classifier, &prefix, &manifold(world, &prefix).0, tuning, lr))
 }
 
 #[test]
@@ -83,7 +82,7 @@ fn a_lone_row_is_not_centred_to_zero_and_only_the_first_layers_move() {
         let tuned = with_defence(&world, centre, 0.02, |it| it.tune(&[ids(&rows)], &quiet).unwrap());
         let (first, last) = (tuned.losses[0].double_value(&[]), tuned.losses[9].double_value(&[]));
         assert!(0.0 < last && last < first, "{centre:?}: from {first} to {last}");
-        let moved = (tuned.contexts - world.random_prefix(4, 1).keys_values).abs().amax([0, 2], false);
+        let moved = (tuned.past_kv - world.random_prefix(4, 1).keys_values).abs().amax([0, 2], false);
         assert!(moved.double_value(&[0]) > 0.1 && moved.double_value(&[1]) > 0.1 && moved.double_value(&[2]) == 0.0);
     }
 }
@@ -106,10 +105,10 @@ fn the_random_offset_has_the_tuned_ones_size_in_each_layer_and_another_direction
     let world = World::tiny(&Cpu, Precision::F32);
     let (classifier, prefix) = (Classifier::new(&world.model, &world.encoder().labels), world.random_prefix(4, 1));
     let (rows, tuning) = (world.rows(8, 2), Tuning { steps: Count(10), batch: Count(64), centre: Centre::Batch });
-    let mut robust = RobustPrefix::new(&classifier, &prefix, &manifold(&world, &prefix).0, tuning, 0.05).unwrap();
+    let mut robust = RobustPrefix::new(&classifier, &prefix, &manifold(&world, &prefix).0, tuning, 0.05);
     let [tuned, noise] = [None, Some(1)].map(|seed| {
         robust.noise_seed = seed;
-        robust.tune(&[ids(&rows)], &quiet).unwrap().contexts - &prefix.keys_values
+        robust.tune(&[ids(&rows)], &quiet).unwrap().past_kv - &prefix.keys_values
     });
     let norms = |offset: &Tensor| offset.norm_scalaropt_dim(2, [0, 2], false);
     assert_close(&norms(&noise), &norms(&tuned), 1e-5);

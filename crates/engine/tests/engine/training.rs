@@ -4,7 +4,7 @@ use prefixlab_core::records::TrainingRecord;
 use prefixlab_core::training::{Ball, Keep, Loss, Member, Parameters, Pgd, PrefixStart, Training};
 use prefixlab_engine::classifier::Classifier;
 use prefixlab_engine::layout::Sequence;
-use prefixlab_engine::training::{Trainee, Trainer};
+use prefixlab_engine::training::{Trainer, TrainingSetup};
 use std::cell::Cell;
 
 pub fn settings() -> Training {
@@ -46,7 +46,7 @@ pub fn with_trainer<T>(world: &World, members: &[Member], run: impl FnOnce(&mut 
     let classifier = Classifier::new(&world.model, &world.encoder().labels);
     run(&mut Trainer::new(
         &classifier,
-        members.iter().map(|member| Trainee { member, train: &train, dev: &dev }).collect(),
+        members.iter().map(|member| TrainingSetup { member, train: &train, dev: &dev }).collect(),
     ))
 }
 
@@ -73,8 +73,8 @@ fn both_recipes_learn_the_task_and_leave_the_model_as_it_was() {
     for training in [settings(), paper_recipe()] {
         let (prefix, record) =
             train(&world, 1, Training { max_steps: Some(240), eval_every: 100, keep: Keep::Best, ..training });
-        assert_eq!(record.curve.iter().map(|look| look.step).collect::<Vec<_>>(), [100, 200, 240]);
-        let best = record.curve.iter().map(|look| look.dev_accuracy).fold(0.0, f64::max);
+        assert_eq!(record.curve.iter().map(|evaluation| evaluation.step).collect::<Vec<_>>(), [100, 200, 240]);
+        let best = record.curve.iter().map(|evaluation| evaluation.dev_accuracy).fold(0.0, f64::max);
         assert!(best >= 0.8, "{record:?}");
         let gold = Tensor::arange(40, tch::kind::INT64_CPU).remainder(2);
         let correct = dev_logits(&world, &prefix).argmax(1, false).eq_tensor(&gold).sum(Kind::Double).double_value(&[]);
@@ -98,7 +98,7 @@ fn a_prefix_that_starts_from_the_prompt_first_acts_as_that_text() {
 
         let (rows, classifier) = (world.rows(40, 2), Classifier::new(&world.model, &world.encoder().labels));
         let joined: Vec<Vec<u32>> = ids(&rows).iter().map(|ids| [&text, *ids].concat()).collect();
-        let bare: Vec<_> = joined.iter().map(|tokens| Sequence { tokens, context: 0..0, reads: 1 }).collect();
+        let bare: Vec<_> = joined.iter().map(|tokens| Sequence { tokens, past: 0..0, reads: 1 }).collect();
         assert_close(
             &dev_logits(&world, &prefix),
             &classifier.logits(&prefix.keys_values, &bare, &quiet).unwrap(),
@@ -155,7 +155,11 @@ fn a_resumed_training_ends_where_an_unbroken_one_does() {
         .remove(0);
     assert!(resumed.0.keys_values.equal(&unbroken.0.keys_values));
     let losses = |record: &TrainingRecord| {
-        record.curve.iter().map(|look| (look.step, look.train_loss, look.dev_loss)).collect::<Vec<_>>()
+        record
+            .curve
+            .iter()
+            .map(|evaluation| (evaluation.step, evaluation.train_loss, evaluation.dev_loss))
+            .collect::<Vec<_>>()
     };
     assert_eq!(losses(&resumed.1), losses(&unbroken.1));
 }

@@ -37,12 +37,12 @@ pub fn config(json: &serde_json::Value) -> Result<Config> {
     Ok(Config {
         family: Family::Gpt2,
         layers: keys.n_layer.unwrap_or(12),
-        width,
-        inner: keys.n_inner.unwrap_or(width.saturating_mul(4)),
+        hidden_size: width,
+        intermediate_size: keys.n_inner.unwrap_or(width.saturating_mul(4)),
         heads,
-        key_heads: heads,
-        head_width: width.checked_div(heads).filter(|_| width.is_multiple_of(heads)).unwrap_or(0),
-        positions: keys.n_positions.unwrap_or(1024),
+        num_key_value_heads: heads,
+        head_dim: width.checked_div(heads).filter(|_| width.is_multiple_of(heads)).unwrap_or(0),
+        max_position_embeddings: keys.n_positions.unwrap_or(1024),
         vocabulary: keys.vocab_size.unwrap_or(50257),
         end_of_text: keys.eos_token_id.unwrap_or(50256),
         norm_epsilon: keys.layer_norm_epsilon.unwrap_or(1e-5),
@@ -53,7 +53,7 @@ pub fn config(json: &serde_json::Value) -> Result<Config> {
 }
 
 pub fn tensors(config: &Config) -> Vec<(String, Vec<usize>)> {
-    let Config { width, inner, .. } = *config;
+    let (width, inner) = (config.hidden_size, config.intermediate_size);
     let with_bias = |name: String, shape: Vec<usize>| {
         [(format!("{name}.bias"), shape[shape.len() - 1..].to_vec()), (format!("{name}.weight"), shape)]
     };
@@ -68,7 +68,9 @@ pub fn tensors(config: &Config) -> Vec<(String, Vec<usize>)> {
         ];
         parts.into_iter().flat_map(move |(name, shape)| with_bias(format!("h.{layer}.{name}"), shape))
     });
-    let embeddings =
-        [("wte.weight".into(), vec![config.vocabulary, width]), ("wpe.weight".into(), vec![config.positions, width])];
+    let embeddings = [
+        ("wte.weight".into(), vec![config.vocabulary, width]),
+        ("wpe.weight".into(), vec![config.max_position_embeddings, width]),
+    ];
     embeddings.into_iter().chain(blocks).chain(with_bias("ln_f".into(), vec![width])).collect()
 }

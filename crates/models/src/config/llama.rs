@@ -37,7 +37,7 @@ pub fn config(name: &str, json: &Value) -> Result<Config> {
     ensure!(keys.use_sliding_window != Some(true), "sliding-window attention is not supported");
     let (heads, attention_bias) = (keys.num_attention_heads, keys.attention_bias.unwrap_or(false));
     let usual_width = if name == "qwen3" { Some(128) } else { keys.hidden_size.checked_div(heads) };
-    let head_width =
+    let head_dim =
         keys.head_dim.or(usual_width).filter(|width| width.is_multiple_of(2) && *width <= MAX_SIZE).unwrap_or(0);
     let end = &json["eos_token_id"];
     Ok(Config {
@@ -48,23 +48,23 @@ pub fn config(name: &str, json: &Value) -> Result<Config> {
             head_norms: name == "qwen3",
         }),
         layers: keys.num_hidden_layers,
-        width: keys.hidden_size,
-        inner: keys.intermediate_size,
+        hidden_size: keys.hidden_size,
+        intermediate_size: keys.intermediate_size,
         heads,
-        key_heads: keys.num_key_value_heads.unwrap_or(heads),
-        head_width,
-        positions: keys.max_position_embeddings.unwrap_or(2048).min(MOST_POSITIONS),
+        num_key_value_heads: keys.num_key_value_heads.unwrap_or(heads),
+        head_dim,
+        max_position_embeddings: keys.max_position_embeddings.unwrap_or(2048).min(MOST_POSITIONS),
         vocabulary: keys.vocab_size,
         end_of_text: end.as_u64().or(end[0].as_u64()).and_then(|id| id.try_into().ok()).unwrap_or(0),
         norm_epsilon: keys.rms_norm_eps.unwrap_or(1e-6),
         is_tied: keys.tie_word_embeddings.unwrap_or(false),
-        rotary_rates: rotary_rates(json, head_width)?,
+        rotary_rates: rotary_rates(json, head_dim)?,
         dropout: DropoutRates { attention: keys.attention_dropout.unwrap_or(0.0), ..DropoutRates::default() },
     })
 }
 
 /// transformers 5 keeps all the settings in `rope_parameters`. Earlier ones have `rope_theta` and `rope_scaling`.
-fn rotary_rates(json: &Value, head_width: usize) -> Result<Vec<f32>> {
+fn rotary_rates(json: &Value, head_dim: usize) -> Result<Vec<f32>> {
     let setting = |key: &str| {
         [&json["rope_parameters"][key], &json["rope_scaling"][key], &json[key]].into_iter().find(|it| !it.is_null())
     };
@@ -76,7 +76,7 @@ fn rotary_rates(json: &Value, head_width: usize) -> Result<Vec<f32>> {
     };
     ensure!(number("partial_rotary_factor").unwrap_or(1.0) == 1.0, "partial rotary positions are not supported");
     let base = number("rope_theta").unwrap_or(10_000.0);
-    let rates = (0..head_width / 2).map(|pair| base.powf(-2.0 * pair as f64 / head_width as f64));
+    let rates = (0..head_dim / 2).map(|pair| base.powf(-2.0 * pair as f64 / head_dim as f64));
     let scaled: Result<Vec<f64>> = match setting("rope_type").or(setting("type")).and_then(Value::as_str) {
         None | Some("default") => Ok(rates.collect()),
         Some("linear") => rates.map(|rate| Ok(rate / number("factor")?)).collect(),
@@ -97,7 +97,7 @@ fn rotary_rates(json: &Value, head_width: usize) -> Result<Vec<f32>> {
 pub fn tensors(config: &Config, extras: LlamaExtras) -> Vec<(String, Vec<usize>)> {
     let LlamaExtras { qkv_bias, output_bias, mlp_bias, head_norms } = extras;
     let (width, inner, queries, keys) =
-        (config.width, config.inner, config.heads * config.head_width, config.key_width());
+        (config.hidden_size, config.intermediate_size, config.heads * config.head_dim, config.key_width());
     let mut tensors =
         vec![("embed_tokens.weight".into(), vec![config.vocabulary, width]), ("norm.weight".into(), vec![width])];
     for layer in 0..config.layers {
@@ -116,7 +116,7 @@ pub fn tensors(config: &Config, extras: LlamaExtras) -> Vec<(String, Vec<usize>)
             ["self_attn.q_norm", "self_attn.k_norm"]
                 .into_iter()
                 .filter(|_| head_norms)
-                .map(|name| (name, vec![config.head_width], false)),
+                .map(|name| (name, vec![config.head_dim], false)),
         );
         for (name, shape, has_bias) in parts {
             tensors.extend(has_bias.then(|| (format!("layers.{layer}.{name}.bias"), vec![shape[0]])));

@@ -1,4 +1,4 @@
-//! A model's `config.json`, in terms that all the supported families share.
+//! A model's `config.json`, in terms that all the supported families share. Sizes have the names of Llama's file.
 
 mod gpt2;
 mod llama;
@@ -32,14 +32,13 @@ pub struct LlamaExtras {
 pub struct Config {
     pub family: Family,
     pub layers: usize,
-    pub width: usize,
-    /// The width inside the MLP.
-    pub inner: usize,
+    pub hidden_size: usize,
+    pub intermediate_size: usize,
     pub heads: usize,
-    /// Each serves `heads / key_heads` neighbouring heads.
-    pub key_heads: usize,
-    pub head_width: usize,
-    pub positions: usize,
+    /// Each serves `heads / num_key_value_heads` neighbouring heads.
+    pub num_key_value_heads: usize,
+    pub head_dim: usize,
+    pub max_position_embeddings: usize,
     pub vocabulary: usize,
     pub end_of_text: u32,
     pub norm_epsilon: f64,
@@ -77,12 +76,14 @@ impl Config {
                 other.unwrap_or("unnamed")
             ),
         };
-        let Config { layers, width, inner, heads, key_heads, head_width, positions, vocabulary, dropout, .. } = config;
-        let possible = [width, inner, heads, key_heads, head_width, positions, vocabulary]
+        let Config { layers, hidden_size, heads, num_key_value_heads, head_dim, vocabulary, dropout, .. } = config;
+        let sizes = [hidden_size, config.intermediate_size, config.max_position_embeddings, vocabulary];
+        let possible = sizes
             .iter()
+            .chain(&[heads, num_key_value_heads, head_dim])
             .all(|size| (1..=MAX_SIZE).contains(size))
             && (1..=MAX_LAYERS).contains(&layers)
-            && heads.is_multiple_of(key_heads)
+            && heads.is_multiple_of(num_key_value_heads)
             && (config.end_of_text as usize) < vocabulary
             && [dropout.embeddings, dropout.attention, dropout.residuals].iter().all(|rate| (0.0..1.0).contains(rate));
         ensure!(
@@ -94,7 +95,7 @@ impl Config {
 
     /// Of one token's keys in one layer, and so of its values.
     pub fn key_width(&self) -> usize {
-        self.key_heads * self.head_width
+        self.num_key_value_heads * self.head_dim
     }
 
     /// The numbers in one row of a prefix: a key and a value for every layer.
@@ -103,13 +104,15 @@ impl Config {
     }
 
     pub fn shape(&self) -> Shape {
-        let Config { layers, width, inner, heads, vocabulary, is_tied, dropout, .. } = *self;
+        let Config {
+            layers, hidden_size: width, intermediate_size: inner, heads, vocabulary, is_tied, dropout, ..
+        } = *self;
         Shape {
             layers,
             width,
             inner,
             heads,
-            query_width: heads * self.head_width,
+            query_width: heads * self.head_dim,
             key_width: self.key_width(),
             vocabulary,
             is_gated: self.family != Family::Gpt2,
@@ -126,7 +129,7 @@ impl Config {
             Family::Llama(extras) => llama::tensors(self, extras),
         };
         own.into_iter()
-            .chain((!self.is_tied).then(|| ("lm_head.weight".into(), vec![self.vocabulary, self.width])))
+            .chain((!self.is_tied).then(|| ("lm_head.weight".into(), vec![self.vocabulary, self.hidden_size])))
             .collect()
     }
 }

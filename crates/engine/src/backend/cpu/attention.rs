@@ -1,14 +1,15 @@
-//! Attention on the CPU, over each sequence's real length and with no copy of a context per sequence.
+//! Attention on the CPU, over each sequence's real length and with no copy of a past per sequence.
 //!
 //! A thread takes whole heads, so no two write the same column and the sums do not depend on the thread count.
 //! Queries go sixteen at a time, one to a lane, which makes the softmax a plain loop over the keys.
 
 use super::lanes::{
-    BLOCK, Buffer, LANES, Lanes, Number, Rows, Strided, add_product, convert, exp, for_kind, keep_loop_scalar, lanes,
+    BLOCK, Buffer, LANES, Lanes, MatrixView, Number, Strided, add_product, convert, exp, for_kind, keep_loop_scalar,
+    lanes,
 };
 use crate::backend::attention::{Attention, Weighting};
 use crate::bridge::{parallel_for, with_backward};
-use crate::layout::{Asking, Span, used_rows};
+use crate::layout::{Queries, Span, used_rows};
 use crate::tensors::download;
 use multiversion::multiversion;
 use std::{ops::Range, sync::Arc};
@@ -16,21 +17,21 @@ use tch::Tensor;
 
 pub struct Unpadded {
     pub spans: Arc<[Span]>,
-    pub asking: Asking,
+    pub queried: Queries,
     pub heads: usize,
 }
 
 impl Attention for Unpadded {
-    fn apply(&self, queries: &Tensor, keys_values: &Tensor, contexts: &Tensor, weighting: Weighting) -> Tensor {
+    fn apply(&self, queries: &Tensor, keys_values: &Tensor, past_kv: &Tensor, weighting: Weighting) -> Tensor {
         let call = Call {
             spans: self.spans.clone(),
-            asking: self.asking,
+            queried: self.queried,
             heads: self.heads,
-            inputs: [queries, keys_values, contexts].map(Tensor::detach),
+            inputs: [queries, keys_values, past_kv].map(Tensor::detach),
             reaches_tokens: queries.requires_grad() || keys_values.requires_grad(),
             dropout: weighting.dropout.map(|it| (it.table.view([1, -1]), download(&it.starts), it.stride)),
         };
-        for_kind!(queries.kind(), run(call, [queries, keys_values, contexts]))
+        for_kind!(queries.kind(), run(call, [queries, keys_values, past_kv]))
     }
 }
 
@@ -41,85 +42,85 @@ fn run<T: Number>(call: Call, inputs: [&Tensor; 3]) -> Tensor {
 /// All that the backward pass needs. It computes the weights again.
 struct Call {
     spans: Arc<[Span]>,
-    asking: Asking,
+    queried: Queries,
     heads: usize,
     inputs: [Tensor; 3],
-    /// Whether the tokens want a gradient. In the first block often only the contexts do.
+    /// Whether the tokens want a gradient. In the first block often only the pasts do.
     reaches_tokens: bool,
     dropout: Option<(Tensor, Vec<i64>, usize)>,
 }
 
 /// The same, as threads may share it.
-struct Inputs<'a, T> {
+struct Operands<'a, T> {
     spans: &'a [Span],
-    asking: Asking,
+    queried: Queries,
     width: usize,
     head_width: usize,
     /// How many heads share one head of keys and values.
     group: usize,
-    queries: Rows<'a, T>,
-    keys_values: Rows<'a, T>,
-    contexts: Rows<'a, f32>,
-    dropout: Option<(Rows<'a, f32>, &'a [i64], usize)>,
+    queries: MatrixView<'a, T>,
+    keys_values: MatrixView<'a, T>,
+    past_kv: MatrixView<'a, f32>,
+    dropout: Option<(MatrixView<'a, f32>, &'a [i64], usize)>,
 }
 
 struct Gradients<'a, T> {
     reaches_tokens: bool,
-    output: Rows<'a, T>,
-    queries: Rows<'a, T>,
-    keys_values: Rows<'a, T>,
-    contexts: Rows<'a, f32>,
+    output: MatrixView<'a, T>,
+    queries: MatrixView<'a, T>,
+    keys_values: MatrixView<'a, T>,
+    past_kv: MatrixView<'a, f32>,
 }
 
 impl Call {
-    fn inputs<T: Number>(&self) -> Inputs<'_, T> {
-        let [queries, keys_values, contexts] = &self.inputs;
+    fn inputs<T: Number>(&self) -> Operands<'_, T> {
+        let [queries, keys_values, past_kv] = &self.inputs;
         let width = queries.size()[1] as usize;
-        Inputs {
+        Operands {
             spans: &self.spans,
-            asking: self.asking,
+            queried: self.queried,
             width,
             head_width: width / self.heads,
             group: 2 * width / keys_values.size()[1] as usize,
-            queries: Rows::of(queries),
-            keys_values: Rows::of(keys_values),
-            contexts: Rows::of(contexts),
-            dropout: self.dropout.as_ref().map(|(table, starts, stride)| (Rows::of(table), &starts[..], *stride)),
+            queries: MatrixView::of(queries),
+            keys_values: MatrixView::of(keys_values),
+            past_kv: MatrixView::of(past_kv),
+            dropout: self.dropout.as_ref().map(|(table, starts, stride)| (MatrixView::of(table), &starts[..], *stride)),
         }
     }
 
     /// Zeroes the padding rows of a new tensor. The kernels fill in the rest.
-    fn without_padding(&self, blank: Tensor, asking: Asking) -> Tensor {
-        let _ = blank.slice(0, used_rows(&self.spans, asking) as i64, None, 1).zero_();
+    fn without_padding(&self, blank: Tensor, queried: Queries) -> Tensor {
+        let _ = blank.slice(0, used_rows(&self.spans, queried) as i64, None, 1).zero_();
         blank
     }
 
     fn forward<T: Number>(&self) -> Tensor {
-        let output = self.without_padding(self.inputs[0].empty_like(), self.asking);
-        let (inputs, rows) = (self.inputs::<T>(), Rows::of(&output));
+        let output = self.without_padding(self.inputs[0].empty_like(), self.queried);
+        let (inputs, rows) = (self.inputs::<T>(), MatrixView::of(&output));
         parallel_for(self.heads, 1, |heads| forward(&inputs, &rows, heads));
         output
     }
 
     fn backward<T: Number>(&self, gradient: &Tensor) -> [Tensor; 3] {
-        let [queries, keys_values, contexts] = &self.inputs;
+        let [queries, keys_values, past_kv] = &self.inputs;
         // Each head has columns of its own for its keys' gradients, and those of a group are summed afterwards.
         let inputs = self.inputs::<T>();
         let for_all_heads = |memory: &Tensor| {
             memory.new_empty([memory.size()[0], 2 * inputs.width as i64], (memory.kind(), memory.device()))
         };
         let mut results = [
-            self.without_padding(queries.empty_like(), self.asking),
-            self.without_padding(for_all_heads(keys_values), Asking::All),
-            for_all_heads(contexts).zero_(),
+            self.without_padding(queries.empty_like(), self.queried),
+            self.without_padding(for_all_heads(keys_values), Queries::All),
+            for_all_heads(past_kv).zero_(),
         ];
         let gradient = gradient.contiguous();
         let gradients = Gradients {
             reaches_tokens: self.reaches_tokens,
-            output: Rows::of(&gradient),
-            queries: Rows::of(&results[0]),
-            keys_values: Rows::of(&results[1]),
-            contexts: Rows::of(&results[2]),
+            output: MatrixView::of(&gradient),
+            queries: MatrixView::of(&results[0]),
+            keys_values: MatrixView::of(&results[1]),
+            past_kv: MatrixView::of(&results[2]),
         };
         parallel_for(self.heads, 1, |heads| backward(&inputs, &gradients, heads));
         if !self.reaches_tokens {
@@ -171,7 +172,7 @@ impl Tile {
     }
 
     #[inline(always)]
-    fn load<T: Number>(&mut self, source: &Rows<T>, rows: Range<usize>, columns: &Range<usize>) {
+    fn load<T: Number>(&mut self, source: &MatrixView<T>, rows: Range<usize>, columns: &Range<usize>) {
         for (lane, row) in rows.clone().enumerate() {
             let widened = self.by_row.row(lane);
             convert(widened, source.read(row, columns.clone()));
@@ -206,7 +207,7 @@ fn fill_lane(groups: &mut [Lanes], lane: usize, values: &[f32]) {
 
 /// One thread's view of one head.
 struct Head<'a, T> {
-    inputs: &'a Inputs<'a, T>,
+    inputs: &'a Operands<'a, T>,
     number: usize,
     keys: Matrix,
     values: Matrix,
@@ -218,7 +219,7 @@ struct Head<'a, T> {
 }
 
 impl<'a, T: Number> Head<'a, T> {
-    fn new(inputs: &'a Inputs<T>) -> Head<'a, T> {
+    fn new(inputs: &'a Operands<T>) -> Head<'a, T> {
         let keys = inputs.spans.iter().map(Span::keys).max().unwrap_or(0).next_multiple_of(BLOCK);
         Head {
             inputs,
@@ -242,14 +243,14 @@ impl<'a, T: Number> Head<'a, T> {
     /// Loads the sequence's keys and values, apart from the first `kept`, which its neighbour has left in place.
     #[inline(always)]
     fn load(&mut self, span: &Span, kept: usize) {
-        let Inputs { width, head_width, group, .. } = *self.inputs;
+        let Operands { width, head_width, group, .. } = *self.inputs;
         let columns = [0, 1]
             .map(|half| half * width / group + self.number / group * head_width)
             .map(|start| start..start + head_width);
         for key in kept..span.keys() {
             for (memory, columns) in [&mut self.keys, &mut self.values].into_iter().zip(columns.clone()) {
-                match key.checked_sub(span.context.len()) {
-                    None => convert(memory.row(key), self.inputs.contexts.read(span.context.start + key, columns)),
+                match key.checked_sub(span.past.len()) {
+                    None => convert(memory.row(key), self.inputs.past_kv.read(span.past.start + key, columns)),
                     Some(token) => convert(memory.row(key), self.inputs.keys_values.read(span.path[token], columns)),
                 }
             }
@@ -259,10 +260,10 @@ impl<'a, T: Number> Head<'a, T> {
     /// Fills `weights` and `factors` for the tile that starts at query `first`. Returns how many keys it sees.
     #[inline(always)]
     fn weigh(&mut self, span: &Span, first: usize) -> usize {
-        let end = span.queries(self.inputs.asking).end;
+        let end = span.queries(self.inputs.queried).end;
         let rows = first..end.min(first + LANES);
         // Each query sees one key more than the one before.
-        let [first_sees, keys] = [first, rows.end - 1].map(|query| span.keys_seen(self.inputs.asking, query));
+        let [first_sees, keys] = [first, rows.end - 1].map(|query| span.keys_seen(self.inputs.queried, query));
         self.queries.load(&self.inputs.queries, rows.clone(), &self.columns(0));
         self.queries.dot(&self.keys, keys, &mut self.weights);
 
@@ -307,7 +308,7 @@ fn gather<T: Number>(
     factors: &[Lanes],
     memory: &Matrix,
     mixed: &mut Matrix,
-    out: &Rows<T>,
+    out: &MatrixView<T>,
     rows: Range<usize>,
     columns: Range<usize>,
 ) {
@@ -321,13 +322,13 @@ fn gather<T: Number>(
 }
 
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512vl+avx512dq", "x86_64+avx2+fma"))]
-fn forward<T: Number>(inputs: &Inputs<T>, output: &Rows<T>, heads: Range<usize>) {
+fn forward<T: Number>(inputs: &Operands<T>, output: &MatrixView<T>, heads: Range<usize>) {
     let mut head = Head::new(inputs);
     for number in heads {
         head.number = number;
         for span in inputs.spans {
             head.load(span, span.shared_keys);
-            for first in span.queries(inputs.asking).step_by(LANES) {
+            for first in span.queries(inputs.queried).step_by(LANES) {
                 let keys = head.weigh(span, first);
                 head.drop_out(keys);
                 let (rows, columns) = (head.queries.rows.clone(), head.columns(0));
@@ -339,7 +340,7 @@ fn forward<T: Number>(inputs: &Inputs<T>, output: &Rows<T>, heads: Range<usize>)
 
 /// Sequences go in reverse, so that the gradient of a shared key is complete when its first owner is reached.
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512vl+avx512dq", "x86_64+avx2+fma"))]
-fn backward<T: Number>(inputs: &Inputs<T>, gradients: &Gradients<T>, heads: Range<usize>) {
+fn backward<T: Number>(inputs: &Operands<T>, gradients: &Gradients<T>, heads: Range<usize>) {
     let mut head = Head::new(inputs);
     let mut at_output = Tile::new(inputs.head_width);
     let mut at_scores = Buffer::filled(0.0, head.weights.len());
@@ -352,9 +353,9 @@ fn backward<T: Number>(inputs: &Inputs<T>, gradients: &Gradients<T>, heads: Rang
             head.load(span, kept);
             kept = span.shared_keys;
             // Sums go a block of keys at a time, and all that get one must be cleared again.
-            let of_context = span.context.len().max(1).next_multiple_of(BLOCK).min(span.keys());
-            let wanted_keys = if gradients.reaches_tokens { span.keys() } else { of_context };
-            for first in span.queries(inputs.asking).step_by(LANES) {
+            let of_past = span.past.len().max(1).next_multiple_of(BLOCK).min(span.keys());
+            let wanted_keys = if gradients.reaches_tokens { span.keys() } else { of_past };
+            for first in span.queries(inputs.queried).step_by(LANES) {
                 let keys = head.weigh(span, first);
                 let (rows, columns) = (head.queries.rows.clone(), head.columns(0));
                 at_output.load(&gradients.output, rows.clone(), &columns);
@@ -381,8 +382,8 @@ fn backward<T: Number>(inputs: &Inputs<T>, gradients: &Gradients<T>, heads: Rang
                     let (sum, columns) = (sums.row(key), head.columns(half));
                     // SAFETY: the columns are those of a head that only this thread has.
                     unsafe {
-                        match key.checked_sub(span.context.len()) {
-                            None => convert(gradients.contexts.write(span.context.start + key, columns), sum),
+                        match key.checked_sub(span.past.len()) {
+                            None => convert(gradients.past_kv.write(span.past.start + key, columns), sum),
                             Some(token) => convert(gradients.keys_values.write(span.path[token], columns), sum),
                         }
                     }

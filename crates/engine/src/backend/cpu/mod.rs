@@ -11,7 +11,7 @@ use super::attention::Attention;
 use super::{Backend, Heads, Reference};
 use crate::bridge;
 use crate::layers::{Activation, Linear, Norm, Projection, Rotation, Update};
-use crate::layout::{Asking, Extent, Layout, Purpose};
+use crate::layout::{Extent, Layout, Purpose, Queries};
 use crate::stage::Stage;
 use tch::{Kind, Tensor};
 
@@ -31,11 +31,11 @@ impl Backend for Cpu {
         true
     }
 
-    fn attention(&self, layout: &Layout, asking: Asking, heads: Heads, stage: &mut Stage) -> Box<dyn Attention> {
-        if layout.purpose == Purpose::Maps && asking == Asking::Reads {
-            return Reference.attention(layout, asking, heads, stage);
+    fn attention(&self, layout: &Layout, queried: Queries, heads: Heads, stage: &mut Stage) -> Box<dyn Attention> {
+        if layout.purpose == Purpose::Maps && queried == Queries::Reads {
+            return Reference.attention(layout, queried, heads, stage);
         }
-        Box::new(attention::Unpadded { spans: layout.spans.clone(), asking, heads: heads.count })
+        Box::new(attention::Unpadded { spans: layout.spans.clone(), queried, heads: heads.count })
     }
 
     fn lay_out(&self, weight: Tensor, bias: Option<Tensor>) -> Linear {

@@ -4,24 +4,24 @@
 use crate::backend::Heads;
 use crate::backend::attention::{Attention, Weighting, keys_and_values, stage_mask, weights};
 use crate::bridge::gpu;
-use crate::layout::{Asking, Layout, Purpose};
+use crate::layout::{Layout, Purpose, Queries};
 use crate::stage::Stage;
 use tch::Tensor;
 
 pub struct Masked {
     heads: Heads,
-    /// `[queries, at least tokens + contexts]`
+    /// `[queries, at least tokens + pasts]`
     mask: Tensor,
     /// Under dropout: each key's number within its own sequence, and a bound on those.
     key_numbers: Option<(Tensor, i64)>,
 }
 
 impl Masked {
-    pub fn stage(layout: &Layout, asking: Asking, heads: Heads, stage: &mut Stage) -> Masked {
+    pub fn stage(layout: &Layout, queried: Queries, heads: Heads, stage: &mut Stage) -> Masked {
         let seen = layout.spans.iter().flat_map(|span| {
-            span.queries(asking).map(move |query| (query, layout.keys_of(span).take(span.keys_seen(asking, query))))
+            span.queries(queried).map(move |query| (query, layout.keys_of(span).take(span.keys_seen(queried, query))))
         });
-        let mask = stage_mask([layout.rows(asking), layout.memory_rows()], seen, stage);
+        let mask = stage_mask([layout.rows(queried), layout.memory_rows()], seen, stage);
         let key_numbers = (layout.purpose == Purpose::Dropout).then(|| {
             let mut numbers = vec![0; layout.memory_rows()];
             for (key, number) in layout.spans.iter().flat_map(|span| layout.keys_of(span).zip(0i64..)) {
@@ -35,9 +35,9 @@ impl Masked {
 }
 
 impl Attention for Masked {
-    fn apply(&self, queries: &Tensor, keys_values: &Tensor, contexts: &Tensor, weighting: Weighting) -> Tensor {
+    fn apply(&self, queries: &Tensor, keys_values: &Tensor, past_kv: &Tensor, weighting: Weighting) -> Tensor {
         let (heads, kind) = (self.heads.count as i64, queries.kind());
-        let memory = Tensor::cat(&[keys_values, &contexts.to_kind(kind)], 0);
+        let memory = Tensor::cat(&[keys_values, &past_kv.to_kind(kind)], 0);
         let [keys, values] = keys_and_values(&memory, heads, self.heads.width as i64); // [keys, heads, d]
         let queries = queries.unflatten(1, [heads, -1]);
         let mask = self.mask.to_kind(kind).narrow(1, 0, memory.size()[0]);

@@ -13,7 +13,7 @@ use super::padded::{self, Padded};
 use super::{Backend, Heads, Reference};
 use crate::bridge::{gpu, is_differentiated, with_backward};
 use crate::layers::{Activation, Linear, Rotation, Update};
-use crate::layout::{Asking, Extent, Layout, Purpose};
+use crate::layout::{Extent, Layout, Purpose, Queries};
 use crate::stage::Stage;
 use masked::Masked;
 use prefixlab_core::memory::{KEYS_PER_TOKEN, MASKED_TOKENS};
@@ -76,18 +76,18 @@ impl Backend for Cuda {
         if purpose == Purpose::Scoring { Gather::plain(rows, stage) } else { Gather::by_segments(rows, sources, stage) }
     }
 
-    fn attention(&self, layout: &Layout, asking: Asking, heads: Heads, stage: &mut Stage) -> Box<dyn Attention> {
+    fn attention(&self, layout: &Layout, queried: Queries, heads: Heads, stage: &mut Stage) -> Box<dyn Attention> {
         let most_rows = most_masked_rows(layout.purpose);
-        if can_fuse(heads) && layout.rows(Asking::All) <= most_rows && layout.context_rows <= most_rows {
-            Box::new(Masked::stage(layout, asking, heads, stage))
+        if can_fuse(heads) && layout.rows(Queries::All) <= most_rows && layout.past_rows <= most_rows {
+            Box::new(Masked::stage(layout, queried, heads, stage))
         } else if can_be_varlen(layout.purpose, heads) {
-            Box::new(Varlen::stage(self, layout, asking, heads, stage))
+            Box::new(Varlen::stage(self, layout, queried, heads, stage))
         } else {
-            Box::new(Padded::stage(self, layout, asking, heads, stage))
+            Box::new(Padded::stage(self, layout, queried, heads, stage))
         }
     }
 
-    fn context_kind(&self, kind: Kind) -> Kind {
+    fn past_kind(&self, kind: Kind) -> Kind {
         kind
     }
 

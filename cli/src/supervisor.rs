@@ -1,9 +1,9 @@
 //! This machine's worker processes: one for each device, restarted if it dies, and never left behind.
 
-use crate::crew::{CANNOT_LOAD, Crew, worker_program};
 use crate::signals::Stop;
+use crate::worker_config::{CANNOT_LOAD, WorkerConfig, worker_program};
 use anyhow::{Context, Result, bail};
-use prefixlab_proto::keeper::{BUSY, Exit, IDLE};
+use prefixlab_proto::supervision::{BUSY, Exit, IDLE};
 use rustix::process::{Pid, Signal, getpid, getppid, kill_process, set_parent_process_death_signal};
 use std::fs::File;
 use std::os::unix::process::ExitStatusExt;
@@ -19,15 +19,15 @@ const STOP_LIMIT: Duration = Duration::from_secs(28);
 /// Deaths in a row that no job can be blamed for. The pauses between them come to several minutes.
 const MOST_OWN_DEATHS: u32 = 20;
 
-pub struct Fleet {
-    keepers: JoinSet<Result<()>>,
+pub struct LocalWorkers {
+    supervisors: JoinSet<Result<()>>,
     stopping: watch::Sender<bool>,
     /// Which workers are at work.
     busy: watch::Receiver<Vec<bool>>,
 }
 
 /// Looks after one worker.
-struct Keeper {
+struct WorkerSupervisor {
     name: String,
     program: PathBuf,
     arguments: Vec<std::ffi::OsString>,
@@ -45,31 +45,34 @@ struct Death {
     last_words: Option<String>,
 }
 
-impl Fleet {
-    pub fn start(crew: &Crew, access_file: &Path, logs: Option<&Path>) -> Result<Fleet> {
+impl LocalWorkers {
+    pub fn start(config: &WorkerConfig, access_file: &Path, logs: Option<&Path>) -> Result<LocalWorkers> {
         let program = worker_program()?;
-        let (stopping, mut keepers) = (watch::Sender::new(false), JoinSet::new());
-        let busy = watch::Sender::new(vec![false; crew.devices.len()]);
+        let (stopping, mut supervisors) = (watch::Sender::new(false), JoinSet::new());
+        let busy = watch::Sender::new(vec![false; config.devices.len()]);
         let job = std::env::var("SLURM_JOB_ID").map_or(String::new(), |id| crate::slurm::name_part(&id));
-        for (index, device) in crew.devices.iter().enumerate() {
+        for (index, device) in config.devices.iter().enumerate() {
             let name = format!(
                 "{}{job}/{}/{:06x}",
                 gethostname::gethostname().display(),
                 device.slot,
                 rand::random::<u32>() >> 8
             );
-            let texts =
-                [format!("--name={name}"), format!("--device={}", device.slot), format!("--threads={}", crew.threads)];
-            let paths = ["--access".into(), access_file.into(), "--cache".into(), crew.cache.clone().into()];
+            let texts = [
+                format!("--name={name}"),
+                format!("--device={}", device.slot),
+                format!("--threads={}", config.threads),
+            ];
+            let paths = ["--access".into(), access_file.into(), "--cache".into(), config.cache.clone().into()];
             let log = logs.map(|logs| logs.join(format!("worker-{index}.log")));
             let arguments = texts
                 .into_iter()
-                .chain(crew.allows_commands.then(|| "--allow-commands".into()))
+                .chain(config.allows_commands.then(|| "--allow-commands".into()))
                 .map(Into::into)
                 .chain(paths)
                 .collect();
-            keepers.spawn(
-                Keeper {
+            supervisors.spawn(
+                WorkerSupervisor {
                     name,
                     program: program.clone(),
                     arguments,
@@ -78,10 +81,10 @@ impl Fleet {
                     index,
                     busy: busy.clone(),
                 }
-                .keep(),
+                .supervise(),
             );
         }
-        Ok(Fleet { keepers, stopping, busy: busy.subscribe() })
+        Ok(LocalWorkers { supervisors, stopping, busy: busy.subscribe() })
     }
 
     /// Waits until all the workers have been idle for `limit`. They go together, as they share one allocation.
@@ -103,9 +106,9 @@ impl Fleet {
     /// Waits until no worker is left. It is an error if any could not work at all.
     pub async fn gone(&mut self) -> Result<()> {
         let mut outcome = Ok(());
-        while let Some(kept) = self.keepers.join_next().await {
-            if let Err(error) = kept? {
-                if !self.keepers.is_empty() {
+        while let Some(ended) = self.supervisors.join_next().await {
+            if let Err(error) = ended? {
+                if !self.supervisors.is_empty() {
                     tracing::warn!("{error:#}; the other workers go on");
                 }
                 outcome = Err(error);
@@ -122,12 +125,12 @@ impl Fleet {
             () = stop.insisted() => {}
             () = tokio::time::sleep(STOP_LIMIT) => {}
         }
-        self.keepers.shutdown().await;
+        self.supervisors.shutdown().await;
     }
 }
 
-impl Keeper {
-    async fn keep(mut self) -> Result<()> {
+impl WorkerSupervisor {
+    async fn supervise(mut self) -> Result<()> {
         let (mut crash, mut own_deaths) = (None, 0);
         loop {
             let Death { status, took_a_job, last_words } = self.run_once(crash.as_deref()).await?;

@@ -9,45 +9,45 @@ use std::collections::HashMap;
 use std::{fs::File, ops::Range, path::Path};
 
 #[derive(Clone, Copy, Debug)]
-pub enum Format {
+pub enum FloatType {
     F32,
     F16,
     Bf16,
 }
 
-impl Format {
-    pub(crate) fn of(name: &str, dtype: Dtype) -> Result<Format> {
+impl FloatType {
+    pub(crate) fn of(name: &str, dtype: Dtype) -> Result<FloatType> {
         Ok(match dtype {
-            Dtype::F32 => Format::F32,
-            Dtype::F16 => Format::F16,
-            Dtype::BF16 => Format::Bf16,
+            Dtype::F32 => FloatType::F32,
+            Dtype::F16 => FloatType::F16,
+            Dtype::BF16 => FloatType::Bf16,
             other => bail!("`{name}` is stored as {other:?}; save it as F32, F16 or BF16"),
         })
     }
 }
 
 pub struct Stored<'a> {
-    pub format: Format,
+    pub format: FloatType,
     pub shape: &'a [usize],
     pub bytes: &'a [u8],
 }
 
-pub struct Checkpoint {
+pub struct Weights {
     files: Vec<Mmap>,
     /// With the file that holds each, and where.
-    tensors: HashMap<String, (Format, Vec<usize>, usize, Range<usize>)>,
+    tensors: HashMap<String, (FloatType, Vec<usize>, usize, Range<usize>)>,
 }
 
-impl Checkpoint {
+impl Weights {
     /// Refuses files that lack a tensor of `config`, or have it in another shape.
-    pub fn open(paths: &[impl AsRef<Path>], config: &Config) -> Result<Checkpoint> {
-        let (mut checkpoint, expected) = (Checkpoint { files: Vec::new(), tensors: HashMap::new() }, config.tensors());
+    pub fn open(paths: &[impl AsRef<Path>], config: &Config) -> Result<Weights> {
+        let (mut weights, expected) = (Weights { files: Vec::new(), tensors: HashMap::new() }, config.tensors());
         for path in paths.iter().map(AsRef::as_ref) {
-            checkpoint.add(path, &expected).with_context(|| path.display().to_string())?;
+            weights.add(path, &expected).with_context(|| path.display().to_string())?;
         }
-        match expected.iter().find(|(name, _)| !checkpoint.has(name)) {
+        match expected.iter().find(|(name, _)| !weights.has(name)) {
             Some((name, _)) => bail!("the tensor `{name}` is missing; are these the weights of config.json?"),
-            None => Ok(checkpoint),
+            None => Ok(weights),
         }
     }
 
@@ -69,7 +69,8 @@ impl Checkpoint {
                 info.shape
             );
             let bytes = data + info.data_offsets.0..data + info.data_offsets.1;
-            self.tensors.insert(name.clone(), (Format::of(name, info.dtype)?, shape.clone(), self.files.len(), bytes));
+            self.tensors
+                .insert(name.clone(), (FloatType::of(name, info.dtype)?, shape.clone(), self.files.len(), bytes));
         }
         self.files.push(file);
         Ok(())

@@ -14,15 +14,15 @@ pub const CANNOT_LOAD: i32 = 127;
 const INSTALL: &str =
     "install torch with `pip install torch==2.11.0` beside prefixlab, or in a checkout run `make build`";
 
-pub struct Crew {
+pub struct WorkerConfig {
     pub devices: Vec<Device>,
     pub threads: usize,
     pub cache: PathBuf,
     pub allows_commands: bool,
 }
 
-impl Crew {
-    pub fn choose(options: &DeviceOptions, allows_commands: bool) -> Result<Crew> {
+impl WorkerConfig {
+    pub fn choose(options: &DeviceOptions, allows_commands: bool) -> Result<WorkerConfig> {
         let devices = match &options.device[..] {
             [] => Device::all()?,
             slots => slots.iter().map(|&slot| Device::at(slot)).collect::<Result<_, _>>()?,
@@ -37,7 +37,7 @@ impl Crew {
         let share =
             if devices.iter().any(|device| device.slot == Slot::Cpu) { share } else { share.min(MOST_THREADS_PER_GPU) };
         let cache = options.cache.clone().or_else(|| Some(std::env::home_dir()?.join(".cache/prefixlab")));
-        Ok(Crew {
+        Ok(WorkerConfig {
             devices,
             allows_commands,
             threads: options.threads.map_or(share, usize::from),
@@ -82,9 +82,9 @@ pub fn worker_program() -> Result<PathBuf> {
     Ok(program)
 }
 
-/// What the worker prints on an errand that needs libtorch.
-pub fn ask_worker(errand: &[&str]) -> Result<String> {
-    let output = Command::new(worker_program()?).args(errand).output()?;
+/// What the worker prints for a subcommand that needs libtorch.
+pub fn ask_worker(arguments: &[&str]) -> Result<String> {
+    let output = Command::new(worker_program()?).args(arguments).output()?;
     let [said, complaint] =
         [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text).trim().to_string());
     // A worker that has started gives its own remedy.
