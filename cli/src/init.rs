@@ -9,7 +9,7 @@ use prefixlab_data::LABEL;
 use prefixlab_data::columns::Column;
 use prefixlab_data::guess;
 use prefixlab_data::guess::Guess;
-use prefixlab_data::splits::Splits;
+use prefixlab_data::splits::{SPLIT_NAMES, Splits};
 use prefixlab_data::table::Layout;
 use prefixlab_models::hub::DataSets;
 use prefixlab_report::format::harmless;
@@ -23,8 +23,8 @@ use toml::Value;
 const MOST_LISTED_LABELS: usize = 8;
 /// A text of this many bytes may be as many tokens, in a script that the model spells byte by byte.
 const LONG_TEXT_BYTES: usize = 400;
-const SPLIT_NAMES: [&[&str]; 3] =
-    [&["train", "training"], &["dev", "validation", "valid", "val"], &["test", "testing", "eval"]];
+/// A user's own files may go by these too.
+const MORE_NAMES: [&[&str]; 3] = [&["training"], &[], &["testing", "eval"]];
 
 pub fn init(options: InitOptions) -> Result<()> {
     let path = &options.sweep;
@@ -138,10 +138,8 @@ fn split_of(file: &Path) -> Option<(usize, String)> {
     let name = file.file_name()?.to_str()?.to_lowercase();
     let numbers_a_shard = |word: &&str| name.contains("-of-") && (*word == "of" || word.parse::<u32>().is_ok());
     let words = name.split(|c: char| !c.is_alphanumeric()).filter(|word| !numbers_a_shard(word)).collect_vec();
-    let (place, split) = words
-        .iter()
-        .enumerate()
-        .find_map(|(place, word)| Some((place, SPLIT_NAMES.iter().position(|names| names.contains(word))?)))?;
+    let named = |word| (0..3).find(|&split| SPLIT_NAMES[split].contains(word) || MORE_NAMES[split].contains(word));
+    let (place, split) = words.iter().enumerate().find_map(|(place, word)| Some((place, named(word)?)))?;
     Some((split, [&words[..place], &words[place + 1..]].concat().join(" ")))
 }
 

@@ -55,11 +55,8 @@ pub async fn open_page(place: &LabLocation, server: &Server, options: &PageOptio
 
 pub async fn worker(place: &LabLocation, options: WorkerOptions) -> Result<Ending> {
     let mut stop = Stop::listen()?;
-    let mut workers = LocalWorkers::start(
-        &WorkerConfig::choose(&options.devices, options.allow_commands)?,
-        &lasting_access_file(place),
-        None,
-    )?;
+    let config = WorkerConfig::choose(&options.devices, options.allow_commands)?;
+    let mut workers = LocalWorkers::start(&config, &lasting_access_file(place), None)?;
     let idle = workers.idle_for(options.idle_exit.map(std::time::Duration::from_secs));
     tokio::select! {
         gone = workers.gone() => gone?,

@@ -3,6 +3,7 @@
 use crate::signals::Stop;
 use crate::worker_config::{CANNOT_LOAD, WorkerConfig, worker_program};
 use anyhow::{Context, Result, bail};
+use prefixlab_devices::Device;
 use prefixlab_proto::supervision::{BUSY, Exit, IDLE};
 use rustix::process::{Pid, Signal, getpid, getppid, kill_process, set_parent_process_death_signal};
 use std::fs::File;
@@ -29,8 +30,8 @@ pub struct LocalWorkers {
 /// Looks after one worker.
 struct WorkerSupervisor {
     name: String,
-    program: PathBuf,
-    arguments: Vec<std::ffi::OsString>,
+    /// The program, and the arguments that every start has.
+    command: std::process::Command,
     /// Without one, it writes to our standard error.
     log: Option<PathBuf>,
     stopping: watch::Receiver<bool>,
@@ -51,38 +52,17 @@ impl LocalWorkers {
         let (stopping, mut supervisors) = (watch::Sender::new(false), JoinSet::new());
         let busy = watch::Sender::new(vec![false; config.devices.len()]);
         let job = std::env::var("SLURM_JOB_ID").map_or(String::new(), |id| crate::slurm::name_part(&id));
-        for (index, device) in config.devices.iter().enumerate() {
-            let name = format!(
-                "{}{job}/{}/{:06x}",
-                gethostname::gethostname().display(),
-                device.slot,
-                rand::random::<u32>() >> 8
-            );
-            let texts = [
-                format!("--name={name}"),
-                format!("--device={}", device.slot),
-                format!("--threads={}", config.threads),
-            ];
-            let paths = ["--access".into(), access_file.into(), "--cache".into(), config.cache.clone().into()];
+        let host = gethostname::gethostname();
+        for (index, Device { slot, .. }) in config.devices.iter().enumerate() {
+            let name = format!("{}{job}/{slot}/{:06x}", host.display(), rand::random::<u32>() >> 8);
+            let mut command = std::process::Command::new(&program);
+            command.args([format!("--name={name}"), format!("--device={slot}")]);
+            command.arg(format!("--threads={}", config.threads));
+            command.args(config.allows_commands.then_some("--allow-commands"));
+            command.arg("--access").arg(access_file).arg("--cache").arg(&config.cache);
             let log = logs.map(|logs| logs.join(format!("worker-{index}.log")));
-            let arguments = texts
-                .into_iter()
-                .chain(config.allows_commands.then(|| "--allow-commands".into()))
-                .map(Into::into)
-                .chain(paths)
-                .collect();
-            supervisors.spawn(
-                WorkerSupervisor {
-                    name,
-                    program: program.clone(),
-                    arguments,
-                    log,
-                    stopping: stopping.subscribe(),
-                    index,
-                    busy: busy.clone(),
-                }
-                .supervise(),
-            );
+            let (stopping, busy) = (stopping.subscribe(), busy.clone());
+            supervisors.spawn(WorkerSupervisor { name, command, log, stopping, index, busy }.supervise());
         }
         Ok(LocalWorkers { supervisors, stopping, busy: busy.subscribe() })
     }
@@ -160,9 +140,9 @@ impl WorkerSupervisor {
     }
 
     async fn run_once(&mut self, crash: Option<&str>) -> Result<Death> {
-        let mut command = Command::new(&self.program);
+        let mut command = Command::new(self.command.get_program());
         command
-            .args(&self.arguments)
+            .args(self.command.get_args())
             .args(crash.map(|how| format!("--crash={how}")))
             .stdin(Stdio::null())
             .stdout(Stdio::piped())
@@ -180,7 +160,8 @@ impl WorkerSupervisor {
         };
         // SAFETY: both of its calls are safe between fork and exec.
         unsafe { command.pre_exec(die_with_parent) };
-        let mut child = command.spawn().with_context(|| format!("cannot start {}", self.program.display()))?;
+        let mut child =
+            command.spawn().with_context(|| format!("cannot start {}", self.command.get_program().display()))?;
         let mut lines = BufReader::new(child.stdout.take().context("the worker has no output")?).lines();
         let (mut took_a_job, mut last_words, mut is_signalled) = (false, None, false);
         loop {

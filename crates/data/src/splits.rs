@@ -15,6 +15,8 @@ use std::path::{Path, PathBuf};
 const TEST_SHARE: f64 = 0.2;
 const DEV_SHARE: f64 = 0.1;
 const MOST_DEV_ROWS: usize = 2000;
+/// Of the training, dev and test rows, the likeliest first.
+pub const SPLIT_NAMES: [&[&str]; 3] = [&["train"], &["validation", "dev", "valid", "val"], &["test"]];
 
 pub struct Split {
     /// Each file's name for the record, and where it is.
@@ -125,7 +127,7 @@ fn files(keys: &TaskKeys, folder: &Path, hub: &dyn Hub) -> Result<[Vec<(String, 
     });
     let choices = format!("its data files are [{}]", all.iter().take(20).join(", "));
     let mut found: [Vec<(String, PathBuf)>; 3] = Default::default();
-    for (place, usual) in [&["train"][..], &["validation", "dev", "valid", "val"], &["test"]].into_iter().enumerate() {
+    for (place, usual) in SPLIT_NAMES.into_iter().enumerate() {
         let is_free = |name: &&str| given.iter().all(|other| other.as_deref() != Some(*name));
         let names =
             given[place].as_deref().map_or_else(|| usual.iter().copied().filter(is_free).collect(), |name| vec![name]);

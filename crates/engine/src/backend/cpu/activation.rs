@@ -1,6 +1,6 @@
 //! What an MLP does between its two layers.
 
-use super::lanes::{MatrixView, Number, exp, for_kind};
+use super::lanes::{Number, View, exp, for_kind};
 use crate::bridge::{parallel_for, with_backward};
 use crate::layers::Activation;
 use multiversion::multiversion;
@@ -25,7 +25,7 @@ pub fn apply(activation: Activation, x: &Tensor) -> Tensor {
 fn map<T: Number>(activation: Activation, x: &Tensor, gradient: Option<&Tensor>) -> Tensor {
     let (rows, width) = (x.size()[0], x.size()[1] / if activation == Activation::GatedSilu { 2 } else { 1 });
     let result = if gradient.is_some() { x.empty_like() } else { Tensor::empty([rows, width], (T::KIND, x.device())) };
-    let (x, gradient, out) = (MatrixView::<T>::of(x), gradient.map(MatrixView::of), MatrixView::of(&result));
+    let (x, gradient, out) = (View::<T>::of(x), gradient.map(View::of), View::of(&result));
     let map_rows = if activation == Activation::Gelu { gelu_rows } else { gated_silu_rows };
     parallel_for(rows as usize, ROWS_PER_THREAD, |rows| map_rows(&x, gradient.as_ref(), &out, rows, width as usize));
     result
@@ -33,9 +33,9 @@ fn map<T: Number>(activation: Activation, x: &Tensor, gradient: Option<&Tensor>)
 
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512vl+avx512dq", "x86_64+avx2+fma"))]
 fn gated_silu_rows<T: Number>(
-    x: &MatrixView<T>,
-    gradient: Option<&MatrixView<T>>,
-    out: &MatrixView<T>,
+    x: &View<T>,
+    gradient: Option<&View<T>>,
+    out: &View<T>,
     rows: Range<usize>,
     width: usize,
 ) {
@@ -60,13 +60,7 @@ fn gated_silu_rows<T: Number>(
 }
 
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512vl+avx512dq", "x86_64+avx2+fma"))]
-fn gelu_rows<T: Number>(
-    x: &MatrixView<T>,
-    gradient: Option<&MatrixView<T>>,
-    out: &MatrixView<T>,
-    rows: Range<usize>,
-    width: usize,
-) {
+fn gelu_rows<T: Number>(x: &View<T>, gradient: Option<&View<T>>, out: &View<T>, rows: Range<usize>, width: usize) {
     for row in rows {
         // SAFETY: this row is one thread's alone.
         let (out, x) = (unsafe { out.write(row, 0..width) }, x.read(row, 0..width));

@@ -4,8 +4,7 @@
 //! Queries go sixteen at a time, one to a lane, which makes the softmax a plain loop over the keys.
 
 use super::lanes::{
-    BLOCK, Buffer, LANES, Lanes, MatrixView, Number, Strided, add_product, convert, exp, for_kind, keep_loop_scalar,
-    lanes,
+    BLOCK, Buffer, LANES, Lanes, Number, Strided, View, add_product, convert, exp, for_kind, keep_loop_scalar, lanes,
 };
 use crate::backend::attention::{Attention, Weighting};
 use crate::bridge::{parallel_for, with_backward};
@@ -58,18 +57,18 @@ struct Operands<'a, T> {
     head_width: usize,
     /// How many heads share one head of keys and values.
     group: usize,
-    queries: MatrixView<'a, T>,
-    keys_values: MatrixView<'a, T>,
-    past_kv: MatrixView<'a, f32>,
-    dropout: Option<(MatrixView<'a, f32>, &'a [i64], usize)>,
+    queries: View<'a, T>,
+    keys_values: View<'a, T>,
+    past_kv: View<'a, f32>,
+    dropout: Option<(View<'a, f32>, &'a [i64], usize)>,
 }
 
 struct Gradients<'a, T> {
     reaches_tokens: bool,
-    output: MatrixView<'a, T>,
-    queries: MatrixView<'a, T>,
-    keys_values: MatrixView<'a, T>,
-    past_kv: MatrixView<'a, f32>,
+    output: View<'a, T>,
+    queries: View<'a, T>,
+    keys_values: View<'a, T>,
+    past_kv: View<'a, f32>,
 }
 
 impl Call {
@@ -82,10 +81,10 @@ impl Call {
             width,
             head_width: width / self.heads,
             group: 2 * width / keys_values.size()[1] as usize,
-            queries: MatrixView::of(queries),
-            keys_values: MatrixView::of(keys_values),
-            past_kv: MatrixView::of(past_kv),
-            dropout: self.dropout.as_ref().map(|(table, starts, stride)| (MatrixView::of(table), &starts[..], *stride)),
+            queries: View::of(queries),
+            keys_values: View::of(keys_values),
+            past_kv: View::of(past_kv),
+            dropout: self.dropout.as_ref().map(|(table, starts, stride)| (View::of(table), &starts[..], *stride)),
         }
     }
 
@@ -97,7 +96,7 @@ impl Call {
 
     fn forward<T: Number>(&self) -> Tensor {
         let output = self.without_padding(self.inputs[0].empty_like(), self.queried);
-        let (inputs, rows) = (self.inputs::<T>(), MatrixView::of(&output));
+        let (inputs, rows) = (self.inputs::<T>(), View::of(&output));
         parallel_for(self.heads, 1, |heads| forward(&inputs, &rows, heads));
         output
     }
@@ -117,10 +116,10 @@ impl Call {
         let gradient = gradient.contiguous();
         let gradients = Gradients {
             reaches_tokens: self.reaches_tokens,
-            output: MatrixView::of(&gradient),
-            queries: MatrixView::of(&results[0]),
-            keys_values: MatrixView::of(&results[1]),
-            past_kv: MatrixView::of(&results[2]),
+            output: View::of(&gradient),
+            queries: View::of(&results[0]),
+            keys_values: View::of(&results[1]),
+            past_kv: View::of(&results[2]),
         };
         parallel_for(self.heads, 1, |heads| backward(&inputs, &gradients, heads));
         if !self.reaches_tokens {
@@ -172,7 +171,7 @@ impl Tile {
     }
 
     #[inline(always)]
-    fn load<T: Number>(&mut self, source: &MatrixView<T>, rows: Range<usize>, columns: &Range<usize>) {
+    fn load<T: Number>(&mut self, source: &View<T>, rows: Range<usize>, columns: &Range<usize>) {
         for (lane, row) in rows.clone().enumerate() {
             let widened = self.by_row.row(lane);
             convert(widened, source.read(row, columns.clone()));
@@ -308,7 +307,7 @@ fn gather<T: Number>(
     factors: &[Lanes],
     memory: &Matrix,
     mixed: &mut Matrix,
-    out: &MatrixView<T>,
+    out: &View<T>,
     rows: Range<usize>,
     columns: Range<usize>,
 ) {
@@ -322,7 +321,7 @@ fn gather<T: Number>(
 }
 
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512vl+avx512dq", "x86_64+avx2+fma"))]
-fn forward<T: Number>(inputs: &Operands<T>, output: &MatrixView<T>, heads: Range<usize>) {
+fn forward<T: Number>(inputs: &Operands<T>, output: &View<T>, heads: Range<usize>) {
     let mut head = Head::new(inputs);
     for number in heads {
         head.number = number;

@@ -171,7 +171,7 @@ macro_rules! for_kind {
 pub(super) use for_kind;
 
 /// The rows of a two-dimensional CPU tensor, for threads to read and write.
-pub struct MatrixView<'a, T> {
+pub struct View<'a, T> {
     first: *mut T,
     rows: usize,
     columns: usize,
@@ -180,14 +180,14 @@ pub struct MatrixView<'a, T> {
 }
 
 // SAFETY: reading is harmless, and callers of `write` promise that no two threads touch the same place.
-unsafe impl<T: Number> Sync for MatrixView<'_, T> {}
+unsafe impl<T: Number> Sync for View<'_, T> {}
 
-impl<'a, T: Number> MatrixView<'a, T> {
-    pub fn of(tensor: &'a Tensor) -> MatrixView<'a, T> {
+impl<'a, T: Number> View<'a, T> {
+    pub fn of(tensor: &'a Tensor) -> View<'a, T> {
         let (size, stride) = (tensor.size(), tensor.stride());
         assert!(tensor.device() == Device::Cpu && tensor.kind() == T::KIND && size.len() == 2 && stride[1] == 1);
         let (rows, columns, stride) = (size[0] as usize, size[1] as usize, stride[0] as usize);
-        MatrixView { first: tensor.data_ptr().cast(), rows, columns, stride, tensor: std::marker::PhantomData }
+        View { first: tensor.data_ptr().cast(), rows, columns, stride, tensor: std::marker::PhantomData }
     }
 
     #[inline(always)]

@@ -1,7 +1,7 @@
 //! The step between sublayers, as one pass over each row: add one's output to the residual stream, and normalise the
 //! sum for the next.
 
-use super::lanes::{MatrixView, Number, convert, for_kind, sum};
+use super::lanes::{Number, View, convert, for_kind, sum};
 use crate::bridge::{parallel_for, with_joint_backward};
 use crate::layers::{Norm, Update};
 use crate::tensors::download;
@@ -28,16 +28,16 @@ pub fn add_norm(stream: &Tensor, update: Update, norm: &Norm) -> [Tensor; 2] {
 /// What both directions of the CPU kernel read. `stream` is the updated one.
 struct Operands<'a> {
     affine: &'a Affine,
-    stream: MatrixView<'a, f32>,
-    mask: Option<(MatrixView<'a, f32>, &'a [i64])>,
+    stream: View<'a, f32>,
+    mask: Option<(View<'a, f32>, &'a [i64])>,
 }
 
 impl<'a> Operands<'a> {
     fn new(affine: &'a Affine, stream: &'a Tensor, mask: &'a Option<(Tensor, Vec<i64>)>) -> Operands<'a> {
         Operands {
             affine,
-            stream: MatrixView::of(stream),
-            mask: mask.as_ref().map(|(windows, starts)| (MatrixView::of(windows), &starts[..])),
+            stream: View::of(stream),
+            mask: mask.as_ref().map(|(windows, starts)| (View::of(windows), &starts[..])),
         }
     }
 
@@ -69,7 +69,7 @@ fn fused<T: Number>(affine: Affine, before: &Tensor, update: Update) -> [Tensor;
     let mask = update.mask.map(|mask| (mask.windows, download(&mask.starts)));
     let (stream, normed, rows) = (before.empty_like(), update.values.empty_like(), before.size()[0] as usize);
     let step = Operands::new(&affine, &stream, &mask);
-    let (old, added, out) = (MatrixView::of(before), MatrixView::<T>::of(&update.values), MatrixView::<T>::of(&normed));
+    let (old, added, out) = (View::of(before), View::<T>::of(&update.values), View::<T>::of(&normed));
     parallel_for(rows, ROWS_PER_THREAD, |rows| forward(&step, &old, &added, &out, rows));
 
     let saved = stream.detach();
@@ -78,25 +78,16 @@ fn fused<T: Number>(affine: Affine, before: &Tensor, update: Update) -> [Tensor;
         let at_update = Tensor::empty(saved.size(), (T::KIND, saved.device()));
         let [later, at_normed] = gradients.map(|gradient| gradient.map(|gradient| gradient.contiguous()));
         let at_normed = at_normed.unwrap_or_else(|| at_update.zeros_like());
-        let (step, later, at_normed) = (
-            Operands::new(&affine, &saved, &mask),
-            later.as_ref().map(MatrixView::of),
-            MatrixView::<T>::of(&at_normed),
-        );
-        let out = (MatrixView::of(&at_stream), MatrixView::<T>::of(&at_update));
+        let (step, later, at_normed) =
+            (Operands::new(&affine, &saved, &mask), later.as_ref().map(View::of), View::<T>::of(&at_normed));
+        let out = (View::of(&at_stream), View::<T>::of(&at_update));
         parallel_for(rows, ROWS_PER_THREAD, |rows| backward(&step, later.as_ref(), &at_normed, &out, rows));
         [at_stream, at_update]
     })
 }
 
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512vl+avx512dq", "x86_64+avx2+fma"))]
-fn forward<T: Number>(
-    step: &Operands,
-    before: &MatrixView<f32>,
-    update: &MatrixView<T>,
-    normed: &MatrixView<T>,
-    rows: Range<usize>,
-) {
+fn forward<T: Number>(step: &Operands, before: &View<f32>, update: &View<T>, normed: &View<T>, rows: Range<usize>) {
     let Affine { weight, bias, .. } = step.affine;
     let (all, mut standard) = (0..weight.len(), vec![0.0; weight.len()]);
     for row in rows {
@@ -117,9 +108,9 @@ fn forward<T: Number>(
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512vl+avx512dq", "x86_64+avx2+fma"))]
 fn backward<T: Number>(
     step: &Operands,
-    later: Option<&MatrixView<f32>>,
-    at_normed: &MatrixView<T>,
-    out: &(MatrixView<f32>, MatrixView<T>),
+    later: Option<&View<f32>>,
+    at_normed: &View<T>,
+    out: &(View<f32>, View<T>),
     rows: Range<usize>,
 ) {
     let weight = &step.affine.weight;

@@ -1,6 +1,6 @@
 //! Rotary positions, as one pass over each row.
 
-use super::lanes::{LANES, MatrixView, Number, for_kind, keep_loop_scalar};
+use super::lanes::{LANES, Number, View, for_kind, keep_loop_scalar};
 use crate::bridge::{parallel_for, with_backward};
 use crate::layers::Rotation;
 use itertools::izip;
@@ -20,7 +20,7 @@ pub fn rotate(rotation: &Rotation, x: &Tensor, width: usize) -> Tensor {
 /// A `direction` of −1 turns back, which is the backward pass.
 fn turned<T: Number>(x: &Tensor, turns: &Tensor, width: usize, direction: f32) -> Tensor {
     let (result, size) = (x.empty_like(), x.size());
-    let (x, turns_of, out) = (MatrixView::<T>::of(x), MatrixView::of(turns), MatrixView::of(&result));
+    let (x, turns_of, out) = (View::<T>::of(x), View::of(turns), View::of(&result));
     let widths = [turns.size()[1] as usize / 2, width, size[1] as usize];
     parallel_for(size[0] as usize, ROWS_PER_THREAD, |rows| turn_rows(&x, &turns_of, &out, rows, widths, direction));
     result
@@ -28,9 +28,9 @@ fn turned<T: Number>(x: &Tensor, turns: &Tensor, width: usize, direction: f32) -
 
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512vl+avx512dq", "x86_64+avx2+fma"))]
 fn turn_rows<T: Number>(
-    x: &MatrixView<T>,
-    turns: &MatrixView<f32>,
-    out: &MatrixView<T>,
+    x: &View<T>,
+    turns: &View<f32>,
+    out: &View<T>,
     rows: Range<usize>,
     widths: [usize; 3],
     direction: f32,
