@@ -6,7 +6,8 @@ use crate::stored::{StoredSweep, holding};
 use crate::trained::Trained;
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
-use prefixlab_coordinator::{lab::Lab, reader::Place, store::Store};
+use prefixlab_coordinator::{reader::LabLocation, store::Store};
+use prefixlab_core::lab::Lab;
 use prefixlab_core::note;
 use prefixlab_core::plan::{CLEAN, Origin, Role, UNDEFENDED};
 use prefixlab_methods::defences::Acts;
@@ -78,7 +79,7 @@ pub async fn adapters(selection: &Selection<'_>, folder: &Path) -> Result<()> {
 
 pub async fn bundle(selection: &Selection<'_>, folder: &Path, with_text: bool) -> Result<()> {
     let lab = match selection.place {
-        Place::Folder(lab) if !lab.is_on_network() || lab.live_access_file().is_none() => lab,
+        LabLocation::Folder(lab) if !lab.is_on_network() || lab.live_access_file().is_none() => lab,
         _ => bail!(
             "a bundle is read straight from the lab folder; give that with --dir, and on NFS stop its coordinator first"
         ),

@@ -1,26 +1,26 @@
 //! The `prefixlab` command. Results go to standard output, and everything else to standard error.
 
 mod arguments;
-mod crew;
 mod doctor;
 mod dry_run;
 mod explain;
 mod export;
 mod files;
-mod fleet;
 mod init;
 mod monitor;
 mod output;
 mod predict;
 mod prepare;
 mod progress;
-mod remedies;
 mod run;
 mod serve;
 mod signals;
+mod slurm;
 mod stored;
+mod supervisor;
 mod tables;
 mod trained;
+mod worker_config;
 
 use anyhow::Result;
 use arguments::{Arguments, Command};
@@ -41,6 +41,7 @@ const BAD_INPUT: u8 = 2;
 
 #[tokio::main]
 async fn main() -> ExitCode {
+    prefixlab_core::log::start();
     match execute(Arguments::parse()).await {
         Ok(Ending::Done) => ExitCode::SUCCESS,
         Ok(Ending::JobFailed) => ExitCode::FAILURE,

@@ -3,13 +3,12 @@
 //! It takes all the commands that are waiting, commits their effects in one transaction, and only then lets anyone
 //! hear of them. Under load, one sync to disk thus serves many results.
 
-use crate::lab::{Lab, Tenure};
 use crate::scheduler::{Admission, AttemptId, Effect, Event, Limits, Order, Scheduler};
 use crate::store::{self, Revision, Store, Table, Write};
 use anyhow::Result;
 use prefixlab_core::artifacts::Artifacts;
 use prefixlab_core::digest::Digest;
-use prefixlab_core::note;
+use prefixlab_core::lab::{Lab, ServerMode};
 use prefixlab_core::plan::Plan;
 use prefixlab_proto::{LabStatus, Sql, ToWorker, to_worker::Message};
 use std::collections::HashMap;
@@ -126,11 +125,11 @@ impl Dispatcher {
     pub async fn start(
         lab: &Lab,
         mut store: Store,
-        tenure: Tenure,
+        mode: ServerMode,
         limits: Limits,
     ) -> Result<(Handle, tokio::task::JoinHandle<()>)> {
         let revisions = store.latest_revisions().await?;
-        let resumed = if tenure == Tenure::Lasting { &revisions[..] } else { &[] };
+        let resumed = if mode == ServerMode::Serve { &revisions[..] } else { &[] };
         let (scheduler, effects) = Scheduler::resume(limits, store.past(resumed, &lab.artifacts()).await?);
         let (commands, inbox) = mpsc::unbounded_channel();
         let handle = Handle { commands, trouble: Arc::default() };
@@ -296,7 +295,10 @@ impl Dispatcher {
         if let Ok(mut known) = self.trouble.lock()
             && *known != trouble
         {
-            note!("{}", trouble.as_deref().unwrap_or("the database can be written again"));
+            match &trouble {
+                Some(trouble) => tracing::error!("{trouble}"),
+                None => tracing::info!("the database can be written again"),
+            }
             *known = trouble;
         }
     }

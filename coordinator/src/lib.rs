@@ -7,10 +7,8 @@
 mod dispatcher;
 pub mod gc;
 mod identity;
-pub mod lab;
 pub mod reader;
 pub mod scheduler;
 pub mod server;
 mod service;
-pub mod slurm;
 pub mod store;

@@ -57,7 +57,7 @@ impl Prefixed for OnDevice<'_> {
     }
 
     fn evaluate(&self, groups: &[&[Labelled]], loss: Loss, progress: Progress) -> Result<Vec<(f64, f64)>> {
-        self.seconds.of(|| self.classifier.judge(&self.prefix, groups, loss, progress))
+        self.seconds.of(|| self.classifier.evaluate(&self.prefix, groups, loss, progress))
     }
 
     fn prepare_gradients(&self) {
@@ -77,7 +77,7 @@ impl Prefixed for OnDevice<'_> {
     fn collect(&self, collection: Collection, feed: &mut dyn FnMut(AddRows) -> Result<()>) -> Result<Collected> {
         let mut collector = Collector::new(&self.classifier, &self.prefix, collection);
         feed(&mut |rows, progress| collector.add(rows, progress))?;
-        let ((manifold, correct_rows), width) = (collector.finish()?, self.loaded.model.config.width);
+        let ((manifold, correct_rows), width) = (collector.finish()?, self.loaded.model.config.hidden_size);
         Ok(Collected {
             ranks: manifold.ranks(),
             manifold: manifold.to_bytes(self.loaded.weights())?,
@@ -97,7 +97,7 @@ impl Prefixed for OnDevice<'_> {
         if let Some(Control::RandomSubspace(seed)) = control {
             manifold = manifold.randomised(seed);
         }
-        let mut robust = RobustPrefix::new(&self.classifier, &self.prefix, &manifold, tuning, lr)?;
+        let mut robust = RobustPrefix::new(&self.classifier, &self.prefix, &manifold, tuning, lr);
         robust.noise_seed = if let Some(Control::RandomOffset(seed)) = control { Some(seed) } else { None };
         Ok(Box::new(Tuned { untuned: self, robust }))
     }
@@ -118,7 +118,7 @@ impl Robust for Tuned<'_> {
     }
 
     fn tune(&self, batch: Vec<&[u32]>, progress: Progress) -> Result<Box<dyn Prefixed + '_>> {
-        let keys_values = self.untuned.seconds.of(|| self.robust.tune(&[batch], progress))?.contexts;
+        let keys_values = self.untuned.seconds.of(|| self.robust.tune(&[batch], progress))?.past_kv;
         let (prefix, classifier) = (Prefix { keys_values, ..self.untuned.prefix }, self.untuned.classifier.clone());
         Ok(Box::new(OnDevice { prefix, classifier, ..*self.untuned }))
     }

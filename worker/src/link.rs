@@ -1,9 +1,9 @@
 //! The worker's side of the protocol: what it holds, what it still has to say, and when it leaves.
 
 use crate::attempt::Attempt;
-use prefixlab_core::note;
+use crate::events::{Event, Events};
 use prefixlab_proto::from_worker::Message;
-use prefixlab_proto::keeper::{BUSY, Exit, IDLE};
+use prefixlab_proto::supervision::{BUSY, Exit, IDLE};
 use prefixlab_proto::to_worker::Message as Order;
 use prefixlab_proto::{Empty, FromWorker, Heartbeat, Hello};
 use std::io::Write;
@@ -21,33 +21,14 @@ const LEAVE_LIMIT: Duration = Duration::from_secs(25);
 /// The part of that which is kept for saying goodbye.
 const GOODBYE_TIME: Duration = Duration::from_secs(2);
 
-pub type Events = UnboundedSender<Event>;
-
-pub enum Event {
-    Dialled {
-        line: UnboundedSender<FromWorker>,
-        lease: Duration,
-    },
-    Order(Order),
-    Closed,
-    /// For the coordinator, if it is there to hear.
-    Send(Message),
-    /// The memory that a job can have now.
-    Offer(u64),
-    /// The runner is through with its attempt. These messages end it; with none, it is handed back.
-    Stopped(Vec<Message>),
-    /// The runner has failed through no fault of the job's, for this reason.
-    Unfit(String),
-}
-
-/// Ends the process, and tells its keeper why.
+/// Ends the process, and tells its supervisor why.
 pub fn die(how: Exit, why: &str) -> ! {
-    note!("error: {why}");
-    tell_keeper(why);
+    tracing::error!("{why}");
+    tell_supervisor(why);
     exit(how)
 }
 
-fn tell_keeper(line: &str) {
+fn tell_supervisor(line: &str) {
     let _ = writeln!(std::io::stdout(), "{}", line.replace('\n', " "));
 }
 
@@ -203,7 +184,7 @@ impl Link {
     fn report_busy(&mut self) {
         let is_busy = self.held.as_ref().is_some_and(|held| held.ending.is_none() && !held.attempt.is_stalled());
         if std::mem::replace(&mut self.is_busy, is_busy) != is_busy {
-            tell_keeper(if is_busy { BUSY } else { IDLE });
+            tell_supervisor(if is_busy { BUSY } else { IDLE });
         }
     }
 

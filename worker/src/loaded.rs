@@ -6,7 +6,7 @@ use prefixlab_core::precision::Precision;
 use prefixlab_engine::thrown::{Thrown, caught};
 use prefixlab_engine::{backend::Reference, model::Model, runtime::Runtime, self_check};
 use prefixlab_methods::model::ModelInput;
-use prefixlab_models::{Checkpoint, Config, Tokenizer, identity};
+use prefixlab_models::{Config, Tokenizer, Weights, identity};
 use std::path::PathBuf;
 
 /// A process that dies with these words is followed by one that takes the reference back end from the start.
@@ -30,7 +30,7 @@ impl Loaded {
         let files = files.collect::<Result<Vec<_>>>()?;
         let paths = files.iter().map(|&file| path(file)).collect::<Result<Vec<_>>>()?;
         let config = Config::read(&paths[0])?;
-        let (tokenizer, checkpoint) = (Tokenizer::read(&paths[1], &config)?, Checkpoint::open(&paths[2..], &config)?);
+        let (tokenizer, checkpoint) = (Tokenizer::read(&paths[1], &config)?, Weights::open(&paths[2..], &config)?);
         let mut model = Model::load(config, checkpoint, precision, runtime);
         model.runtime.pack_tokens = input.pack_tokens.map(usize::from);
         Ok(Loaded { input, weights: identity(&files[2..]), tokenizer, model })

@@ -2,10 +2,10 @@
 
 use crate::attempt::Attempt;
 use crate::host::{Employer, Host};
-use crate::link::{Event, die};
 use crate::loaded::Loaded;
 use crate::room::Room;
-use crate::transfer::{Mishap, Transfer};
+use crate::transfer::{Transfer, TransferError};
+use crate::{events::Event, link::die};
 use anyhow::{Result, bail, ensure};
 use prefixlab_core::note;
 use prefixlab_core::plan::{Named, json};
@@ -16,7 +16,7 @@ use prefixlab_engine::thrown::{Thrown, caught};
 use prefixlab_methods::job::{Context, Worker};
 use prefixlab_methods::{jobs::AnyJob, model::ModelInput};
 use prefixlab_proto::{
-    CHUNK_BYTES, Ended, Measures, from_worker::Message, keeper::Exit, named_from_wire, named_to_wire,
+    CHUNK_BYTES, Ended, Measures, from_worker::Message, named_from_wire, named_to_wire, supervision::Exit,
 };
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
@@ -67,7 +67,7 @@ impl Runner {
             Err(error) if error.downcast_ref().is_some_and(Thrown::spoils_the_process) => {
                 die(Exit::Stuck, &format!("{error:#}"))
             }
-            Err(error) if matches!(error.downcast_ref(), Some(Mishap::Worker(_))) => {
+            Err(error) if matches!(error.downcast_ref(), Some(TransferError::Worker(_))) => {
                 attempt.log(format!("handed back: {error:#}"));
                 return attempt.tell(Event::Unfit(format!("{error:#}")));
             }
@@ -86,7 +86,7 @@ impl Runner {
             attempt: attempt.id(),
             was_crowded_out: crowding.is_some(),
             failure: crowding.or_else(|| Some(format!("{error:#}"))),
-            worth_retrying: error.is::<Mishap>() || error.is::<Thrown>(),
+            worth_retrying: error.is::<TransferError>() || error.is::<Thrown>(),
             ..Ended::default()
         }
     }
@@ -108,7 +108,7 @@ impl Runner {
             .filter(|job| job.outline().full_version() >= assignment.version);
         let different_build =
             "this worker has another version of the job's method; install the same prefixlab everywhere";
-        let job = job.ok_or_else(|| Mishap::Worker(different_build.into()))?;
+        let job = job.ok_or_else(|| TransferError::Worker(different_build.into()))?;
         ensure!(
             job.outline().full_version() == assignment.version,
             "an earlier prefixlab planned this job; submit the sweep again"
@@ -152,7 +152,7 @@ impl Runner {
                     Loaded::read(input.clone(), |it| self.transfer.path(it, attempt), precision, self.runtime)?;
                 self.warning = match loaded.prove()? {
                     Some(failure) if failure.downcast_ref().is_some_and(Thrown::spoils_the_process) => {
-                        bail!(Mishap::Worker(format!("{failure:#}")))
+                        bail!(TransferError::Worker(format!("{failure:#}")))
                     }
                     failure => failure.map(|it| format!("{it:#}")).inspect(|warning| note!("warning: {warning}")),
                 };

@@ -1,13 +1,13 @@
 //! Drives the engine's trainer, with checkpoints on the coordinator.
 
 use crate::attempt::Attempt;
-use crate::link::Event;
+use crate::events::Event;
 use crate::loaded::Loaded;
-use crate::transfer::{Mishap, Transfer};
+use crate::transfer::{Transfer, TransferError};
 use anyhow::{Context, Result};
 use prefixlab_core::records::TrainingRecord;
 use prefixlab_core::training::{Member, Training};
-use prefixlab_engine::training::{Trainee, Trainer};
+use prefixlab_engine::training::{Trainer, TrainingSetup};
 use prefixlab_engine::{classifier::Classifier, prefix::Prefix, stage::RUNS_BEFORE_REPLAY};
 use prefixlab_methods::job::{MemberRows, Worker};
 use prefixlab_methods::model::TrainedPrefix;
@@ -31,7 +31,7 @@ pub fn train(
     if loaded.model.runtime.device.is_cuda() {
         finish(worker, &mut unobserved(&classifier, &of_steps(&first.training, WARM_UP_STEPS), first_rows))?;
     }
-    let trainees = members.iter().map(|&(member, train, dev)| Trainee { member, train, dev });
+    let trainees = members.iter().map(|&(member, train, dev)| TrainingSetup { member, train, dev });
     let mut trainer = Trainer::new(&classifier, trainees.collect());
     checkpoints.resume(&mut trainer)?;
     if let Some(pgd) = first.training.adversary {
@@ -92,7 +92,7 @@ fn of_steps(training: &Training, steps: usize) -> Member {
 
 /// A training with no evaluations on dev rows.
 fn unobserved<'a>(classifier: &'a Classifier, member: &'a Member, train: &'a [Labelled]) -> Trainer<'a> {
-    Trainer::new(classifier, vec![Trainee { member, train, dev: &[] }])
+    Trainer::new(classifier, vec![TrainingSetup { member, train, dev: &[] }])
 }
 
 fn finish(worker: &dyn Worker, trainer: &mut Trainer) -> Result<()> {
@@ -113,7 +113,7 @@ impl Checkpoints<'_> {
         let Some(checkpoint) = &self.attempt.assignment.checkpoint else { return Ok(()) };
         match self.transfer.read(checkpoint.parse()?, self.attempt) {
             Ok(bytes) => trainer.restore(&bytes).map(|()| self.log("resumed", trainer))?,
-            Err(error) if matches!(error.downcast_ref(), Some(Mishap::Worker(_))) => return Err(error),
+            Err(error) if matches!(error.downcast_ref(), Some(TransferError::Worker(_))) => return Err(error),
             Err(error) => self.attempt.log(format!("starting over, since the checkpoint is lost: {error:#}")),
         }
         Ok(())

@@ -2,23 +2,25 @@
 
 use crate::attempt::Attempt;
 use anyhow::{Result, anyhow};
+use backon::{BlockingRetryable, ConstantBuilder};
 use prefixlab_core::artifacts::Artifacts;
 use prefixlab_core::digest::Digest;
-use prefixlab_core::note;
+use prefixlab_core::lab::Lab;
+use prefixlab_core::log::LastWarning;
 use prefixlab_proto::{Client, describe};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use tokio::sync::watch;
 use tonic::{Code, Status};
 
-const PAUSE: Duration = Duration::from_millis(250);
+const PAUSES: ConstantBuilder = ConstantBuilder::new().with_delay(Duration::from_millis(250)).without_max_times();
 /// Other workers may share the cache, so only a partial file this old is taken for a leftover.
 const ABANDONED: Duration = Duration::from_secs(3600);
 const SMALLEST_MODEL_BYTES: u64 = 16 << 20;
 
 /// A failure that is not the job's.
 #[derive(Debug, thiserror::Error)]
-pub enum Mishap {
+pub enum TransferError {
     /// An artifact is missing or damaged, or the attempt no longer counts.
     #[error("{0}")]
     Artifact(String),
@@ -27,10 +29,14 @@ pub enum Mishap {
     Worker(String),
 }
 
-fn mishap(error: anyhow::Error) -> anyhow::Error {
+fn blame(error: anyhow::Error) -> anyhow::Error {
     let is_own_disk =
         error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() != std::io::ErrorKind::NotFound);
-    anyhow!(if is_own_disk { Mishap::Worker(describe(&error)) } else { Mishap::Artifact(describe(&error)) })
+    anyhow!(if is_own_disk {
+        TransferError::Worker(describe(&error))
+    } else {
+        TransferError::Artifact(describe(&error))
+    })
 }
 
 pub struct Transfer {
@@ -48,10 +54,7 @@ impl Transfer {
         client: watch::Receiver<Option<Client>>,
         network: tokio::runtime::Handle,
     ) -> Transfer {
-        let lab = access_file
-            .with_file_name("results.db")
-            .exists()
-            .then(|| Artifacts::at(access_file.with_file_name("artifacts")));
+        let lab = Some(Lab::around(access_file)).filter(|lab| lab.database().exists()).map(|lab| lab.artifacts());
         Transfer { lab, cache: Artifacts::at(cache), client, network }
     }
 
@@ -62,16 +65,16 @@ impl Transfer {
     }
 
     pub fn read(&self, digest: Digest, attempt: &Attempt) -> Result<Vec<u8>> {
-        self.holder(digest, attempt).and_then(|holder| holder.read(digest)).map_err(mishap)
+        self.holder(digest, attempt).and_then(|holder| holder.read(digest)).map_err(blame)
     }
 
     pub fn path(&self, digest: Digest, attempt: &Attempt) -> Result<PathBuf> {
-        self.holder(digest, attempt).and_then(|holder| holder.verified_path(digest)).map_err(mishap)
+        self.holder(digest, attempt).and_then(|holder| holder.verified_path(digest)).map_err(blame)
     }
 
     pub fn upload(&self, bytes: &[u8], attempt: &Attempt) -> Result<Digest> {
         let digest = Digest::of(bytes);
-        self.persist(attempt, async |client| client.upload(digest, bytes, Some(attempt.id())).await).map_err(mishap)?;
+        self.persist(attempt, async |client| client.upload(digest, bytes, Some(attempt.id())).await).map_err(blame)?;
         Ok(digest)
     }
 
@@ -86,24 +89,20 @@ impl Transfer {
 
     /// Outlasts a broken link, a restarting coordinator and its full disk, so that finished work is not thrown away.
     fn persist(&self, attempt: &Attempt, call: impl AsyncFn(&Client) -> Result<()>) -> Result<()> {
-        let mut last_complaint = String::new();
-        loop {
+        let once = || {
             attempt.advance_unless_aborted(attempt.progress())?;
-            let client = self.client.borrow().clone();
-            let outcome = client.map(|client| self.network.block_on(call(&client)));
-            attempt.set_stalled(!matches!(outcome, Some(Ok(()))));
-            match outcome {
-                Some(Ok(())) => return Ok(()),
-                Some(Err(error)) if !may_pass(&error) => return Err(error),
-                Some(Err(error)) if describe(&error) != last_complaint => {
-                    last_complaint = describe(&error);
-                    note!("a transfer waits: {last_complaint}");
-                    attempt.log(format!("a transfer waits: {last_complaint}"));
-                }
-                _ => {}
+            let client = self.client.borrow().clone().ok_or_else(|| Status::unavailable("not connected yet"))?;
+            self.network.block_on(call(&client)).inspect(|()| attempt.set_stalled(false))
+        };
+        let mut last = LastWarning::default();
+        let waits = |error: &anyhow::Error, _| {
+            attempt.set_stalled(true);
+            let text = format!("a transfer waits: {}", describe(error));
+            if last.warn(&text) {
+                attempt.log(text);
             }
-            std::thread::sleep(PAUSE);
-        }
+        };
+        once.retry(PAUSES).when(may_pass).notify(waits).call()
     }
 }
 

@@ -1,19 +1,18 @@
 //! The rows to classify, from a file or from standard input.
 
 use super::MOST_ROWS;
-use crate::remedies::with_column_option;
 use anyhow::{Context, Result, anyhow};
+use prefixlab_data::LABEL;
 use prefixlab_data::columns::{Column, Picker};
-use prefixlab_data::keys::LABEL;
-use prefixlab_data::table::{Layout, Row};
-use prefixlab_data::{json, table, text};
+use prefixlab_data::table::{Layout, Row, json};
+use prefixlab_data::{table, text};
 use prefixlab_methods::predict::Texts;
 use std::io::{BufRead, BufReader};
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{Receiver, sync_channel};
 
-pub struct Source {
+pub struct RowReader {
     /// Standard input, without one.
     pub file: Option<PathBuf>,
     /// Such a file is read as the sweep reads it.
@@ -25,11 +24,11 @@ pub struct Source {
     pub task_columns: std::collections::BTreeMap<String, Column>,
 }
 
-impl Source {
+impl RowReader {
     pub fn read_in_background(self) -> Receiver<Result<Texts>> {
         let (rows, receiver) = sync_channel(MOST_ROWS);
         std::thread::spawn(move || {
-            self.read(&|texts| rows.send(Ok(texts)).is_ok()).or_else(|error| rows.send(Err(with_column_option(error))))
+            self.read(&|texts| rows.send(Ok(texts)).is_ok()).or_else(|error| rows.send(Err(error)))
         });
         receiver
     }

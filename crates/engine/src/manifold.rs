@@ -1,16 +1,16 @@
 //! The canonical manifold: where the activations of correctly classified training rows lie.
 
 use crate::Progress;
-use crate::classifier::{Classifier, Labelled};
+use crate::classifier::Classifier;
 use crate::layout::{Purpose, Sharing};
 use crate::model::{Model, Pass};
-use crate::pack::Pack;
 use crate::prefix::Prefix;
 use crate::tensors::{download, from_array, gaussian_like, pick, to_array};
 use anyhow::{Context, Result, ensure};
 use prefixlab_core::digest::Digest;
 use prefixlab_core::random::stream;
 use prefixlab_core::tuning::Collection;
+use prefixlab_models::Labelled;
 use prefixlab_models::tensor_file::{self, Arrays};
 use tch::{Device, Kind, Tensor};
 
@@ -20,8 +20,8 @@ pub struct Manifold(pub Vec<Subspace>);
 pub struct Subspace {
     /// V, `[width, rank]`, orthonormal.
     pub basis: Tensor,
-    /// The mean activation. Files from other programs may lack it.
-    pub mean: Option<Tensor>,
+    /// The mean activation.
+    pub mean: Tensor,
 }
 
 /// Sums from which the singular vectors follow, so that memory does not grow with the rows.
@@ -47,7 +47,7 @@ pub struct Collector<'a> {
 
 impl<'a> Collector<'a> {
     pub fn new(classifier: &'a Classifier, prefix: &'a Prefix, collection: Collection) -> Collector<'a> {
-        let (model, width) = (classifier.model, classifier.model.config.width as i64);
+        let (model, width) = (classifier.model, classifier.model.config.hidden_size as i64);
         model.prepare(collecting_pass(model, collection), false);
         let zeros = |shape: &[i64]| Tensor::zeros(shape, (Kind::Double, model.runtime.device));
         let blocks =
@@ -56,15 +56,15 @@ impl<'a> Collector<'a> {
     }
 
     pub fn add(&mut self, rows: &[Labelled], progress: Progress) -> Result<()> {
-        let (_no_grad, classifier, context) = (tch::no_grad_guard(), self.classifier, &self.prefix.keys_values);
+        let (_no_grad, classifier, past) = (tch::no_grad_guard(), self.classifier, &self.prefix.keys_values);
         let (model, sequences) = (classifier.model, self.prefix.sequences(rows.iter().map(|row| &row.input.ids[..])));
         // Whole labels take passes of their own, and then this one need go no deeper than the collected blocks.
         let logits =
-            classifier.reads_whole_labels().then(|| classifier.logits(context, &sequences, progress)).transpose()?;
+            classifier.reads_whole_labels().then(|| classifier.logits(past, &sequences, progress)).transpose()?;
         let depth = if logits.is_some() { self.blocks.len() } else { model.config.layers };
         let mut seen = if logits.is_some() { rows.len() } else { 0 };
-        for pack in Pack::all(model, &sequences, Sharing::Starts, Purpose::Scoring) {
-            let output = model.forward(&pack, context, Pass { depth, ..collecting_pass(model, self.collection) });
+        for pack in model.packs(&sequences, Sharing::Starts, Purpose::Scoring) {
+            let output = model.forward(&pack, past, Pass { depth, ..collecting_pass(model, self.collection) });
             let own = || pack.layout.sequences();
             let logits = logits.as_ref().map_or_else(
                 || classifier.logits_at(&pack.used(&output.last)),
@@ -109,7 +109,7 @@ fn principal_subspace(moments: &Moments, rows: f64, share: f64, device: Device) 
     let needed = running.iter().take_while(|&&sum| sum <= share * running[running.len() - 1]).count() + 1;
     let rank = needed.min(running.len()).min(rows as usize - 1);
     let on_device = |tensor: Tensor| tensor.to_kind(Kind::Float).to_device(device);
-    Subspace { basis: on_device(vectors.flip(1).narrow(1, 0, rank as i64)), mean: Some(on_device(mean)) }
+    Subspace { basis: on_device(vectors.flip(1).narrow(1, 0, rank as i64)), mean: on_device(mean) }
 }
 
 impl Manifold {
@@ -137,22 +137,20 @@ impl Manifold {
         let mut arrays = Arrays::new();
         for (subspace, block) in self.0.iter().zip(1..) {
             arrays.insert(format!("basis.{block}"), to_array(&subspace.basis));
-            arrays.extend(subspace.mean.as_ref().map(|mean| (format!("mean.{block}"), to_array(mean))));
+            arrays.insert(format!("mean.{block}"), to_array(&subspace.mean));
         }
         tensor_file::write(&arrays, &weights)
     }
 
     pub fn parse(bytes: &[u8], model: &Model, weights: Digest) -> Result<Manifold> {
         let (arrays, made_on) = tensor_file::read(bytes).context("cannot read the manifold")?;
-        let (width, layers, device) = (model.config.width, model.config.layers, model.runtime.device);
+        let (width, layers, device) = (model.config.hidden_size, model.config.layers, model.runtime.device);
         let mut subspaces = Vec::new();
         while let Some(basis) = arrays.get(&format!("basis.{}", subspaces.len() + 1)) {
-            let mean = arrays.get(&format!("mean.{}", subspaces.len() + 1));
-            let fits =
-                matches!(basis.shape[..], [rows, _] if rows == width) && mean.is_none_or(|mean| mean.shape == [width]);
+            let mean = arrays.get(&format!("mean.{}", subspaces.len() + 1)).context("the manifold lacks a mean")?;
+            let fits = matches!(basis.shape[..], [rows, _] if rows == width) && mean.shape == [width];
             ensure!(fits, "the manifold has the wrong shape: expected [{width}, rank], found {:?}", basis.shape);
-            subspaces
-                .push(Subspace { basis: from_array(basis, device), mean: mean.map(|mean| from_array(mean, device)) });
+            subspaces.push(Subspace { basis: from_array(basis, device), mean: from_array(mean, device) });
         }
         ensure!(
             (1..=layers).contains(&subspaces.len()),

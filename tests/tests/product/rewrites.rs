@@ -116,3 +116,15 @@ fn a_server_with_no_usable_reply_fails_the_job_and_one_on_this_machine_is_never_
     let printed = project.expect(1, "run s.toml --threads 1");
     assert!(printed.err.contains("20 of 20 replies") && proxy.heard().is_empty(), "{}", printed.err);
 }
+
+#[test]
+fn a_busy_server_is_asked_again_until_the_tries_run_out() {
+    // Without the header, the pauses would add up to a minute.
+    let (project, server) =
+        (Project::default(), Service::start(|_| ("429 Too Many Requests\r\nRetry-After: 0".into(), Vec::new())));
+    project.sweep(&format!("{QUICK}[attacks.rewrite]\ntest_rows = 1\naddress = '{}'\nmodel = 'm'", server.address));
+    let printed = project.expect(1, "run s.toml --threads 1");
+    let most_tries =
+        itertools::Itertools::counts_by(server.heard().into_iter(), |request| request.body).into_values().max();
+    assert!(printed.err.contains("answered 429") && most_tries == Some(5), "{}", printed.err);
+}

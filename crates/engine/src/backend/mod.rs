@@ -10,14 +10,14 @@ pub mod gather;
 mod padded;
 
 use crate::layers::{Activation, Linear, Norm, Projection, Rotation, Update};
-use crate::layout::{Asking, Extent, Layout, Purpose};
+use crate::layout::{Extent, Layout, Purpose, Queries};
 use crate::stage::Stage;
 use attention::Attention;
 use gather::Gather;
 use tch::{Device, Kind, Tensor};
 
 pub use cpu::Cpu;
-pub use cuda::{Cuda, graph::Graph};
+pub use cuda::Cuda;
 
 /// The attention over a pack must know these of the model.
 #[derive(Clone, Copy)]
@@ -33,7 +33,7 @@ pub trait Backend: Sync {
     /// Makes the device ready for this back end. It may be called again.
     fn start(&self, _: Device) {}
 
-    /// Whether a step that comes again is replayed as a [`Graph`].
+    /// Whether a step that comes again is replayed as a CUDA graph.
     fn replays_graphs(&self) -> bool {
         false
     }
@@ -54,12 +54,12 @@ pub trait Backend: Sync {
     }
 
     /// Stages what the attention of every block needs to know of a pack.
-    fn attention(&self, layout: &Layout, asking: Asking, heads: Heads, stage: &mut Stage) -> Box<dyn Attention> {
-        Box::new(padded::Padded::stage(&Reference, layout, asking, heads, stage))
+    fn attention(&self, layout: &Layout, queried: Queries, heads: Heads, stage: &mut Stage) -> Box<dyn Attention> {
+        Box::new(padded::Padded::stage(&Reference, layout, queried, heads, stage))
     }
 
-    /// The format in which attention takes the contexts, among blocks of this `kind`.
-    fn context_kind(&self, _kind: Kind) -> Kind {
+    /// The format in which attention takes the pasts, among blocks of this `kind`.
+    fn past_kind(&self, _kind: Kind) -> Kind {
         Kind::Float
     }
 

@@ -8,7 +8,7 @@ use crate::planning::job_name;
 use crate::prelude::*;
 use crate::scorer::tuner::Tuner;
 use prefixlab_core::tuning::{CONTROL_SEEDS, Centre, Collection, Control, Tuning};
-use prefixlab_data::json::for_each_item;
+use prefixlab_data::table::json::for_each_item;
 use std::io::{BufReader, Seek};
 use std::{fs::File, ops::ControlFlow};
 

@@ -11,7 +11,7 @@ use crate::planning::graph::Graph;
 use anyhow::{Context, Result, ensure};
 use prefixlab_core::artifacts::stays_inside;
 use prefixlab_core::digest::Digest;
-use prefixlab_core::spec::Artifact;
+use prefixlab_core::{lab::Lab, spec::Artifact};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 use std::os::unix::fs::PermissionsExt;
@@ -80,7 +80,9 @@ impl Program {
             let entries = walkdir::WalkDir::new(folder.join(name)).follow_links(true).into_iter();
             // These change by themselves, which would run the attack again, and a lab holds its token.
             let is_left = |path: &Path| {
-                path.ends_with("__pycache__") || path.ends_with(".git") || path.join("results.db").exists()
+                path.ends_with("__pycache__")
+                    || path.ends_with(".git")
+                    || Lab { folder: path.into() }.database().exists()
             };
             for entry in entries.filter_entry(|entry| !is_left(entry.path())) {
                 let entry = entry.with_context(|| format!("cannot read {name}, which `files` names"))?;

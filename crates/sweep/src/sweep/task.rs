@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use itertools::Itertools;
-use prefixlab_data::keys::{LABEL, TaskKeys};
 use prefixlab_data::labels::Labels;
+use prefixlab_data::{LABEL, keys::TaskKeys};
 use prefixlab_methods::keys::Keys;
 
 /// The paper's tasks, with its templates. The spelling in SNLI's is its own.

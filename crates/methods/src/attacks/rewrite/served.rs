@@ -2,9 +2,10 @@
 
 use crate::job::Worker;
 use anyhow::{Context, Result, bail, ensure};
+use backon::{ExponentialBuilder, Retryable};
 use futures_util::{StreamExt, stream};
 use itertools::Itertools;
-use reqwest::{Client, StatusCode, Url, header::RETRY_AFTER, redirect::Policy};
+use reqwest::{Client, Response, StatusCode, Url, header::RETRY_AFTER, redirect::Policy};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use std::{net::IpAddr, time::Duration};
@@ -15,8 +16,8 @@ const EMBEDDINGS_KEY: &str = "PREFIXLAB_EMBEDDINGS_API_KEY";
 const UNFINISHED: [&str; 2] = ["length", "content_filter"];
 const REQUESTS_AT_ONCE: usize = 8;
 const REPLY_LIMIT: Duration = Duration::from_secs(600);
-/// Seconds to wait before each new try, when the server says that it is busy or unwell and not for how long.
-const PAUSES: [u64; 4] = [1, 4, 15, 45];
+/// The pauses before each new try, when the server says that it is busy or unwell and not for how long.
+const PAUSES: ExponentialBuilder = ExponentialBuilder::new().with_factor(3.5).with_max_times(4);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Served {
@@ -96,27 +97,30 @@ impl<'a> Server<'a> {
     }
 
     async fn post<T: DeserializeOwned>(&self, url: &str, variable: &str, body: &Value) -> Result<T> {
-        let (key, mut pauses) = (std::env::var(variable).ok().filter(|key| !key.is_empty()), PAUSES.into_iter());
-        loop {
-            let request = self.client.post(url).json(body);
-            let request = key.iter().fold(request, |request, key| request.bearer_auth(key));
-            let reply = request.send().await;
-            let reply = reply
-                .with_context(|| format!("no answer from {url}; start the server where the worker can reach it"))?;
-            let status = reply.status();
-            if status.is_success() {
-                return reply.json().await.with_context(|| format!("{url} does not answer as OpenAI's interface does"));
-            }
-            let asked: Option<u64> = reply.headers().get(RETRY_AFTER).and_then(|it| it.to_str().ok()?.parse().ok());
-            match pauses.next().filter(|_| status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS) {
-                Some(seconds) => {
-                    tokio::time::sleep(Duration::from_secs(asked.unwrap_or(seconds)).min(REPLY_LIMIT)).await
+        let key = std::env::var(variable).ok().filter(|key| !key.is_empty());
+        let send = async || {
+            let reply =
+                key.iter().fold(self.client.post(url).json(body), |request, key| request.bearer_auth(key)).send().await;
+            match reply {
+                Ok(busy) if busy.status().is_server_error() || busy.status() == StatusCode::TOO_MANY_REQUESTS => {
+                    Err(busy)
                 }
-                None => bail!(
-                    "{url} answered {status}: {:.300}; check `address` (it usually ends in /v1), `model` and {variable}",
-                    key.iter().fold(reply.text().await.unwrap_or_default(), |text, key| text.replace(key, "…"))
-                ),
+                other => Ok(other),
             }
-        }
+        };
+        let as_asked = |busy: &Response, pause: Option<Duration>| {
+            let asked = busy.headers().get(RETRY_AFTER).and_then(|it| it.to_str().ok()?.parse().ok());
+            pause.map(|pause| asked.map_or(pause, Duration::from_secs).min(REPLY_LIMIT))
+        };
+        let reply = send.retry(PAUSES).adjust(as_asked).await.unwrap_or_else(Ok);
+        let reply =
+            reply.with_context(|| format!("no answer from {url}; start the server where the worker can reach it"))?;
+        let status = reply.status();
+        ensure!(
+            status.is_success(),
+            "{url} answered {status}: {:.300}; check `address` (it usually ends in /v1), `model` and {variable}",
+            key.iter().fold(reply.text().await.unwrap_or_default(), |text, key| text.replace(key, "…"))
+        );
+        reply.json().await.with_context(|| format!("{url} does not answer as OpenAI's interface does"))
     }
 }

@@ -1,10 +1,11 @@
 //! This machine's worker processes: one for each device, restarted if it dies, and never left behind.
 
-use crate::crew::{CANNOT_LOAD, Crew, worker_program};
 use crate::signals::Stop;
+use crate::worker_config::{CANNOT_LOAD, WorkerConfig, worker_program};
 use anyhow::{Context, Result, bail};
-use prefixlab_core::note;
-use prefixlab_proto::keeper::{BUSY, Exit, IDLE};
+use prefixlab_devices::Device;
+use prefixlab_proto::supervision::{BUSY, Exit, IDLE};
+use rustix::process::{Pid, Signal, getpid, getppid, kill_process, set_parent_process_death_signal};
 use std::fs::File;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
@@ -19,18 +20,18 @@ const STOP_LIMIT: Duration = Duration::from_secs(28);
 /// Deaths in a row that no job can be blamed for. The pauses between them come to several minutes.
 const MOST_OWN_DEATHS: u32 = 20;
 
-pub struct Fleet {
-    keepers: JoinSet<Result<()>>,
+pub struct LocalWorkers {
+    supervisors: JoinSet<Result<()>>,
     stopping: watch::Sender<bool>,
     /// Which workers are at work.
     busy: watch::Receiver<Vec<bool>>,
 }
 
 /// Looks after one worker.
-struct Keeper {
+struct WorkerSupervisor {
     name: String,
-    program: PathBuf,
-    arguments: Vec<std::ffi::OsString>,
+    /// The program, and the arguments that every start has.
+    command: std::process::Command,
     /// Without one, it writes to our standard error.
     log: Option<PathBuf>,
     stopping: watch::Receiver<bool>,
@@ -45,44 +46,25 @@ struct Death {
     last_words: Option<String>,
 }
 
-impl Fleet {
-    pub fn start(crew: &Crew, access_file: &Path, logs: Option<&Path>) -> Result<Fleet> {
+impl LocalWorkers {
+    pub fn start(config: &WorkerConfig, access_file: &Path, logs: Option<&Path>) -> Result<LocalWorkers> {
         let program = worker_program()?;
-        let (stopping, mut keepers) = (watch::Sender::new(false), JoinSet::new());
-        let busy = watch::Sender::new(vec![false; crew.devices.len()]);
-        let job =
-            std::env::var("SLURM_JOB_ID").map_or(String::new(), |id| prefixlab_coordinator::slurm::name_part(&id));
-        for (index, device) in crew.devices.iter().enumerate() {
-            let name = format!(
-                "{}{job}/{}/{:06x}",
-                gethostname::gethostname().display(),
-                device.slot,
-                rand::random::<u32>() >> 8
-            );
-            let texts =
-                [format!("--name={name}"), format!("--device={}", device.slot), format!("--threads={}", crew.threads)];
-            let paths = ["--access".into(), access_file.into(), "--cache".into(), crew.cache.clone().into()];
+        let (stopping, mut supervisors) = (watch::Sender::new(false), JoinSet::new());
+        let busy = watch::Sender::new(vec![false; config.devices.len()]);
+        let job = std::env::var("SLURM_JOB_ID").map_or(String::new(), |id| crate::slurm::name_part(&id));
+        let host = gethostname::gethostname();
+        for (index, Device { slot, .. }) in config.devices.iter().enumerate() {
+            let name = format!("{}{job}/{slot}/{:06x}", host.display(), rand::random::<u32>() >> 8);
+            let mut command = std::process::Command::new(&program);
+            command.args([format!("--name={name}"), format!("--device={slot}")]);
+            command.arg(format!("--threads={}", config.threads));
+            command.args(config.allows_commands.then_some("--allow-commands"));
+            command.arg("--access").arg(access_file).arg("--cache").arg(&config.cache);
             let log = logs.map(|logs| logs.join(format!("worker-{index}.log")));
-            let arguments = texts
-                .into_iter()
-                .chain(crew.allows_commands.then(|| "--allow-commands".into()))
-                .map(Into::into)
-                .chain(paths)
-                .collect();
-            keepers.spawn(
-                Keeper {
-                    name,
-                    program: program.clone(),
-                    arguments,
-                    log,
-                    stopping: stopping.subscribe(),
-                    index,
-                    busy: busy.clone(),
-                }
-                .keep(),
-            );
+            let (stopping, busy) = (stopping.subscribe(), busy.clone());
+            supervisors.spawn(WorkerSupervisor { name, command, log, stopping, index, busy }.supervise());
         }
-        Ok(Fleet { keepers, stopping, busy: busy.subscribe() })
+        Ok(LocalWorkers { supervisors, stopping, busy: busy.subscribe() })
     }
 
     /// Waits until all the workers have been idle for `limit`. They go together, as they share one allocation.
@@ -104,10 +86,10 @@ impl Fleet {
     /// Waits until no worker is left. It is an error if any could not work at all.
     pub async fn gone(&mut self) -> Result<()> {
         let mut outcome = Ok(());
-        while let Some(kept) = self.keepers.join_next().await {
-            if let Err(error) = kept? {
-                if !self.keepers.is_empty() {
-                    note!("{error:#}; the other workers go on");
+        while let Some(ended) = self.supervisors.join_next().await {
+            if let Err(error) = ended? {
+                if !self.supervisors.is_empty() {
+                    tracing::warn!("{error:#}; the other workers go on");
                 }
                 outcome = Err(error);
             }
@@ -123,12 +105,12 @@ impl Fleet {
             () = stop.insisted() => {}
             () = tokio::time::sleep(STOP_LIMIT) => {}
         }
-        self.keepers.shutdown().await;
+        self.supervisors.shutdown().await;
     }
 }
 
-impl Keeper {
-    async fn keep(mut self) -> Result<()> {
+impl WorkerSupervisor {
+    async fn supervise(mut self) -> Result<()> {
         let (mut crash, mut own_deaths) = (None, 0);
         loop {
             let Death { status, took_a_job, last_words } = self.run_once(crash.as_deref()).await?;
@@ -148,7 +130,7 @@ impl Keeper {
             {
                 bail!("the worker {} cannot work; it {how}", self.name);
             }
-            note!("the worker {} {how}; starting it again", self.name);
+            tracing::warn!("the worker {} {how}; starting it again", self.name);
             crash = Some(how);
             let pause = LONGEST_PAUSE.min(Duration::from_millis(10 << own_deaths));
             if tokio::time::timeout(pause, self.stopping.wait_for(|stopping| *stopping)).await.is_ok() {
@@ -158,9 +140,9 @@ impl Keeper {
     }
 
     async fn run_once(&mut self, crash: Option<&str>) -> Result<Death> {
-        let mut command = Command::new(&self.program);
+        let mut command = Command::new(self.command.get_program());
         command
-            .args(&self.arguments)
+            .args(self.command.get_args())
             .args(crash.map(|how| format!("--crash={how}")))
             .stdin(Stdio::null())
             .stdout(Stdio::piped())
@@ -171,15 +153,15 @@ impl Keeper {
             let file = File::options().create(true).append(true).open(log);
             command.stderr(file.with_context(|| format!("cannot write {}", log.display()))?);
         }
-        let parent = std::process::id();
-        // SAFETY: both calls are safe between fork and exec.
-        unsafe {
-            command.pre_exec(move || {
-                libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
-                if libc::getppid() as u32 == parent { Ok(()) } else { Err(std::io::ErrorKind::NotFound.into()) }
-            });
-        }
-        let mut child = command.spawn().with_context(|| format!("cannot start {}", self.program.display()))?;
+        let parent = getpid();
+        let die_with_parent = move || {
+            set_parent_process_death_signal(Some(Signal::KILL))?;
+            if getppid() == Some(parent) { Ok(()) } else { Err(std::io::ErrorKind::NotFound.into()) }
+        };
+        // SAFETY: both of its calls are safe between fork and exec.
+        unsafe { command.pre_exec(die_with_parent) };
+        let mut child =
+            command.spawn().with_context(|| format!("cannot start {}", self.command.get_program().display()))?;
         let mut lines = BufReader::new(child.stdout.take().context("the worker has no output")?).lines();
         let (mut took_a_job, mut last_words, mut is_signalled) = (false, None, false);
         loop {
@@ -194,10 +176,8 @@ impl Keeper {
                 },
                 _ = self.stopping.wait_for(|stopping| *stopping), if !is_signalled => {
                     is_signalled = true;
-                    if let Some(id) = child.id() {
-                        // SAFETY: the child has not been reaped, so the id is still its own.
-                        unsafe { libc::kill(id as i32, libc::SIGTERM) };
-                    }
+                    // The child has not been reaped, so the id is still its own.
+                    _ = child.id().and_then(|id| Pid::from_raw(id as i32)).map(|id| kill_process(id, Signal::TERM));
                 }
             }
         }

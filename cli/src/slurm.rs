@@ -1,12 +1,12 @@
 //! Keeps as many workers in a Slurm queue as there are jobs to run, up to a limit.
 
 use anyhow::{Context, Result, bail, ensure};
-use prefixlab_core::note;
 use prefixlab_proto::LabStatus;
 use std::collections::BTreeMap;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 use tokio::{io::AsyncWriteExt, process::Command};
+use tracing::{info, warn};
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 /// Time for a worker to save a checkpoint before its allocation ends. Slurm may send it up to a minute early.
@@ -18,24 +18,24 @@ pub fn name_part(job: &str) -> String {
 }
 
 #[derive(Default)]
-struct Job {
+struct SlurmJob {
     is_pending: bool,
     is_held: bool,
     has_worked: bool,
 }
 
-pub struct Pool {
+pub struct SlurmPool {
     max_workers: usize,
     script: String,
     sbatch_options: Vec<String>,
     /// By Slurm's id. Only these are ever cancelled.
-    jobs: BTreeMap<String, Job>,
+    jobs: BTreeMap<String, SlurmJob>,
     shortest_pause: Duration,
     pause: Duration,
     paused_until: Instant,
 }
 
-impl Pool {
+impl SlurmPool {
     /// `worker` is the command that each Slurm job runs. It names the access file, so the script holds no secret.
     pub async fn new(
         max_workers: usize,
@@ -43,7 +43,7 @@ impl Pool {
         logs: &str,
         options: Vec<String>,
         pause: Duration,
-    ) -> Result<Pool> {
+    ) -> Result<SlurmPool> {
         let is_untraceable =
             |option: &&String| ["--array", "-a", "--cluster", "-M"].iter().any(|name| option.starts_with(name));
         if let Some(option) = options.iter().find(is_untraceable) {
@@ -56,7 +56,7 @@ impl Pool {
         // The user's options come later, and so win.
         let defaults = ["--parsable", "--job-name=prefixlab", "--open-mode=append", WARNING, &output].map(String::from);
         let sbatch_options = defaults.into_iter().chain(options).collect();
-        Ok(Pool {
+        Ok(SlurmPool {
             max_workers,
             script,
             sbatch_options,
@@ -103,8 +103,8 @@ impl Pool {
             let id =
                 reply.lines().last().and_then(|line| line.split(';').next()).filter(|id| id.parse::<u64>().is_ok());
             let id = id.with_context(|| format!("sbatch gave no job id, but {reply:?}"))?;
-            note!("submitted Slurm job {id}");
-            self.jobs.insert(id.into(), Job { is_pending: true, ..Job::default() });
+            info!("submitted Slurm job {id}");
+            self.jobs.insert(id.into(), SlurmJob { is_pending: true, ..SlurmJob::default() });
         }
         Ok(())
     }
@@ -121,9 +121,9 @@ impl Pool {
                 Some(state) => {
                     // Slurm holds a job whose launch has failed until a person releases it.
                     let is_held = state.contains("launch failed");
-                    self.jobs.insert(id, Job { is_pending: state.starts_with("PENDING"), is_held, ..job });
+                    self.jobs.insert(id, SlurmJob { is_pending: state.starts_with("PENDING"), is_held, ..job });
                 }
-                None if job.has_worked || !is_work_waiting => note!("Slurm job {id} has ended"),
+                None if job.has_worked || !is_work_waiting => info!("Slurm job {id} has ended"),
                 None => self.back_off(&format!(
                     "Slurm job {id} ended without taking a job; see logs/slurm-{id}.log and `prefixlab status`"
                 )),
@@ -132,13 +132,13 @@ impl Pool {
         Ok(())
     }
 
-    async fn cancel(&mut self, chosen: impl Fn(&Job) -> bool) -> Result<()> {
+    async fn cancel(&mut self, chosen: impl Fn(&SlurmJob) -> bool) -> Result<()> {
         let ids: Vec<String> = self.jobs.iter().filter(|(_, job)| chosen(job)).map(|(id, _)| id.clone()).collect();
         if !ids.is_empty() {
             slurm("scancel", &ids, "")
                 .await
                 .with_context(|| format!("Slurm jobs {} may still be queued", ids.join(" ")))?;
-            note!("cancelled Slurm jobs {}", ids.join(" "));
+            info!("cancelled Slurm jobs {}", ids.join(" "));
             self.jobs.retain(|id, _| !ids.contains(id));
         }
         Ok(())
@@ -147,7 +147,7 @@ impl Pool {
     fn back_off(&mut self, reason: &str) {
         self.pause = LONGEST_PAUSE.min(2 * self.pause);
         self.paused_until = Instant::now() + self.pause;
-        note!("{reason}; submitting nothing for {:.1?}", self.pause);
+        warn!("{reason}; submitting nothing for {:.1?}", self.pause);
     }
 }
 

@@ -4,8 +4,6 @@
 //! (a synset), `E` (an irregular form, then its base forms) and `A` (a pair of antonyms). Lines that start with `#`
 //! hold Princeton's licence notice.
 
-pub mod derive;
-
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::{io::Read, sync::LazyLock};
 
@@ -25,7 +23,7 @@ impl PartOfSpeech {
     }
 
     /// As in the names of WordNet's files.
-    fn name(self) -> &'static str {
+    pub fn name(self) -> &'static str {
         ["noun", "verb", "adj", "adv"][self as usize]
     }
 
@@ -61,7 +59,7 @@ impl WordNet {
     pub fn embedded() -> &'static WordNet {
         static EMBEDDED: LazyLock<WordNet> = LazyLock::new(|| {
             let mut table = String::new();
-            let compressed = &include_bytes!("../../../data/wordnet.txt.gz")[..];
+            let compressed = &include_bytes!("../../data/wordnet.txt.gz")[..];
             flate2::read::GzDecoder::new(compressed).read_to_string(&mut table).expect("the embedded table is whole");
             WordNet::index(table.leak())
         });
