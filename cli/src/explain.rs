@@ -38,7 +38,7 @@ pub async fn explain(place: &LabLocation, options: ExplainOptions) -> Result<End
         sweep.plan.cells.iter().any(|cell| cell.job == own.job && explain::can_explain(&sweep.plan, cell))
     });
     let chosen = finished.min_by_key(|cell| (cell.attack == CLEAN, cell.defence == UNDEFENDED));
-    let chosen = chosen.context("no finished cell that is undefended, or static under a robust prefix, fits; `prefixlab results` shows those that there are")?;
+    let chosen = chosen.context("no finished cell that is undefended, or under a robust prefix alone, fits; `prefixlab results` shows those that there are")?;
     let cell = sweep.plan.cells.iter().find(|cell| cell.job == chosen.job).context("the plan lacks the cell")?;
     let node = explain::node(&sweep.plan, cell, subject)?;
     let inputs = sweep.inputs_of(&node).context("the cell's jobs have lost their outputs; run the sweep again")?;

@@ -156,3 +156,18 @@ fn a_planted_circle_is_found_however_it_is_spelt() {
         assert_eq!(found_with(code), [""; 0], "{code}");
     }
 }
+
+#[test]
+fn the_architecture_page_lists_every_crate_with_what_it_uses() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+    let page = fs::read_to_string(root.join("docs/architecture.md")).unwrap();
+    let libraries = fs::read_dir(root.join("crates")).unwrap().map(|entry| entry.unwrap().path());
+    for folder in libraries.chain(["cli", "coordinator", "proto", "worker"].map(|name| root.join(name))) {
+        let manifest = fs::read_to_string(folder.join("Cargo.toml")).unwrap();
+        let section = manifest.split("[dependencies]").nth(1).unwrap().split("\n[").next().unwrap();
+        let uses = section.lines().filter_map(|line| line.strip_prefix("prefixlab-")?.split('.').next()).join(", ");
+        let name = folder.file_name().unwrap().to_str().unwrap();
+        let row = page.lines().find(|line| line.starts_with(&format!("| [{name}]"))).unwrap();
+        assert_eq!(row.rsplit('|').nth(1).unwrap().trim(), uses, "{name}");
+    }
+}

@@ -124,7 +124,7 @@ impl Cell {
         self.doubts.iter().any(|doubt| doubt.voids())
     }
 
-    /// The attack with its picks, such as `viper table=names`. The threat is left to be said apart.
+    /// The attack with its picks, such as `typos rate=0.5`. The threat is left to be said apart.
     pub fn column(&self) -> String {
         let picks = self.attack_picks.0.iter().filter(|it| (&*it.key, &it.value) != ("threat", &self.threat));
         Variant(picks.map(|it| Pick { table: String::new(), ..it.clone() }).collect()).after(&self.attack)

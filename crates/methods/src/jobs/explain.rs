@@ -33,7 +33,17 @@ impl Job for Explain {
         let inputs = victim.encode_all(&rows.iter().map(Query::of).collect_vec())?;
         let alone =
             || (0..rows.len()).sorted_by_key(|&place| inputs[place].ids.len()).map(|place| vec![place]).collect();
-        let batches = defended.tuner.as_ref().map_or_else(alone, |tuner| tuner.batches(&inputs));
+        let batches = match &defended.tuner {
+            // An adaptive attack changes lengths within the batches that it was given.
+            Some(_) if rows.iter().all(|row| row.batch.is_some()) => {
+                let by_batch = (0..rows.len())
+                    .sorted_by_key(|&place| inputs[place].ids.len())
+                    .into_group_map_by(|&place| rows[place].batch);
+                by_batch.into_iter().sorted().map(|(_, places)| places).collect()
+            }
+            Some(tuner) => tuner.batches(&inputs),
+            None => alone(),
+        };
         let explainer = Explainer { victim: &victim, tuner: defended.tuner.as_ref(), rows: &rows, cx };
 
         let place_of = |row: u32| {

@@ -96,7 +96,7 @@ impl Answer {
     /// Becomes the verdict on a row.
     pub fn put(self, row: &mut Scored) {
         row.defended_text = self.texts.into_iter().next().filter(|text| text != row.text());
-        (row.probabilities, row.cut, row.batch) = (self.probabilities, self.cut, self.batch);
+        (row.probabilities, row.cut, row.batch) = (self.probabilities, row.cut || self.cut, self.batch);
     }
 }
 

@@ -40,12 +40,11 @@ pub fn stack_of<'p>(plan: &'p Plan, cell: &Cell, input: impl Fn(&Input) -> Optio
     }
 }
 
-/// The maps are of an undefended prefix, and of one that is tuned on batches of texts made without it.
+/// The maps are of an undefended prefix, and of one that is tuned on whole batches of the cell's texts.
 pub fn can_explain(plan: &Plan, cell: &Cell) -> bool {
     let is_tuned_alone =
         || stack_of(plan, cell, |it| Some(it.clone())).is_ok_and(|(it, _)| it.tuning().is_some() && !it.has_layers());
-    cell.defence == UNDEFENDED
-        || (cell.collection.is_some() && matches!(cell.threat, Threat::None | Threat::Static) && is_tuned_alone())
+    cell.defence == UNDEFENDED || (cell.collection.is_some() && cell.threat != Threat::Query && is_tuned_alone())
 }
 
 pub fn node(plan: &Plan, cell: &Cell, subject: Subject) -> Result<Node> {

@@ -52,8 +52,8 @@ impl Adversary<'_> {
         progress: Progress,
     ) -> Result<Vec<Scored>> {
         let (mut best, mut batch) = (start.clone(), start);
-        // For each row, the queries of its searches so far, and whether the last found nothing.
-        let mut searched = vec![(0, false); batch.len()];
+        // What each row's latest search found. Its count of queries includes the earlier ones'.
+        let mut searches: Vec<Option<Scored>> = vec![None; batch.len()];
         for round in 0..=ROUNDS {
             let queries = self.defended.rewrite(&batch, self.go_on)?;
             let frozen = tuner.frozen(&queries, self.go_on)?;
@@ -61,21 +61,27 @@ impl Adversary<'_> {
                 batch.iter_mut().zip(frozen.score(queries, self.go_on)?).for_each(|(row, answer)| answer.put(row));
                 best = std::cmp::min_by_key(batch.clone(), best, |rows| right(rows));
             }
-            let open = (0..batch.len()).filter(|&slot| batch[slot].is_correct() && !searched[slot].1).collect_vec();
+            let resists = |slot: usize| searches[slot].as_ref().is_some_and(Scored::is_correct);
+            let open = (0..batch.len()).filter(|&slot| batch[slot].is_correct() && !resists(slot)).collect_vec();
             if open.is_empty() || round == ROUNDS {
                 break;
             }
-            let rows = open.iter().map(|&slot| (clean[slot].clone(), searched[slot].0)).collect();
+            let spent =
+                |slot: usize| searches[slot].iter().flat_map(|it| &it.attack).map(|it| it.queries as usize).sum();
+            let rows = open.iter().map(|&slot| (clean[slot].clone(), spent(slot))).collect();
             let progress = |share| progress((round as f64 + share) / ROUNDS as f64);
-            for (slot, mut found) in open.into_iter().zip(self.past_the_boundary(&frozen, rows, &progress)?) {
-                searched[slot] =
-                    (found.attack.as_ref().map_or(0, |attack| attack.queries as usize), found.is_correct());
+            for (slot, found) in open.into_iter().zip(self.past_the_boundary(&frozen, rows, &progress)?) {
                 // A row that resists keeps its text, since every change moves the offset under the other rows.
-                if let (true, Some(new), Some(old)) = (found.is_correct(), &mut found.attack, &mut batch[slot].attack) {
-                    (old.queries, old.remark) = (new.queries, new.remark);
-                } else {
-                    batch[slot] = found;
+                if !found.is_correct() {
+                    batch[slot] = found.clone();
                 }
+                searches[slot] = Some(found);
+            }
+        }
+        // A row that is still right shows what it cost, and whether it ran out of queries, in whichever version is kept.
+        for (row, search) in best.iter_mut().zip(searches).filter(|(row, _)| row.is_correct()) {
+            if let Some((kept, last)) = row.attack.as_mut().zip(search.and_then(|it| it.attack)) {
+                (kept.queries, kept.remark) = (last.queries, last.remark.filter(|it| !it.explains_a_success()));
             }
         }
         Ok(best)

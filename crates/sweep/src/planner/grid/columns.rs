@@ -84,8 +84,9 @@ impl<'a> Grid<'a> {
             Cell { role: asked.rows.role, attack: asked.table.name.clone(), description, threat, ..clean.cell.clone() };
 
         // Most attacks have nothing to adapt to without a defence.
+        let refits = threat != Threat::Static && attack.access() == Access::Universal;
         let adapted =
-            self.prepare(&asked, &stack, threat != Threat::Static, "")?.filter(|it| json!(it) != json!(attack));
+            if refits { self.prepare(&asked, &stack, true, "")? } else { None }.filter(|it| json!(it) != json!(attack));
         let mut run = |cell: &Cell, mark, attack, replayed| {
             self.attack(name("attack", cell, &[mark]), &asked, attack, &stack, clean.rows(), replayed)
         };
@@ -111,9 +112,16 @@ impl<'a> Grid<'a> {
         stack: &Stack,
         [clean, replayed]: [ScoredShards; 2],
     ) -> Result<Added> {
-        let attack =
-            self.prepare(&column.asked, stack, true, &cell.defence)?.context("the attack has lost its rows")?;
-        self.attack(name("attack", cell, &[mark]), &column.asked, &attack, stack, clean, replayed)
+        let refits = column.attack.access() == Access::Universal;
+        let attack = if refits { self.prepare(&column.asked, stack, true, &cell.defence)? } else { None };
+        self.attack(
+            name("attack", cell, &[mark]),
+            &column.asked,
+            attack.as_ref().unwrap_or(&column.attack),
+            stack,
+            clean,
+            replayed,
+        )
     }
 
     fn prepare(&mut self, asked: &Asked, stack: &Stack, adapts: bool, defence: &str) -> Result<Option<AnyAttack>> {
