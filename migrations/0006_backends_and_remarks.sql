@@ -10,3 +10,6 @@ UPDATE cells SET (attacked, remarks) = (
         SELECT v.remark, count(*) AS rows, sum(v.status <> 'skipped') AS attacked FROM _verdicts v
         WHERE v.revision = cells.revision AND v.job = cells.job GROUP BY v.remark))
 WHERE rows IS NOT NULL;
+
+-- The key that the views give for work whose `key` a change of format has replaced.
+ALTER TABLE work ADD COLUMN first_key TEXT;

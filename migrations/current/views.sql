@@ -339,7 +339,8 @@ CREATE VIEW defence_costs AS SELECT * FROM all_defence_costs WHERE latest;
 CREATE VIEW all_timings AS
 SELECT r.sweep, n.job, n.shard, n.kind, a.number AS attempt, a.state, a.worker, a.device, a.threads, a.precision,
        a.started_at, a.queued_seconds, a.load_seconds, a.compute_seconds, a.tokens, a.peak_memory_bytes, a.cause,
-       (a.revision, a.node) <> (n.revision, n.node) AS reused, w.key, r.number AS revision, r.latest, a.model_seconds,
+       (a.revision, a.node) <> (n.revision, n.node) AS reused, coalesce(w.first_key, w.key) AS key,
+       r.number AS revision, r.latest, a.model_seconds,
        a.software, a.backend
 FROM nodes n
 JOIN _revisions r ON r.id = n.revision

@@ -54,7 +54,7 @@ impl<'a> Host<'a> {
     }
 
     fn model(&self, input: &ModelInput) -> Result<&'a Loaded> {
-        self.models.iter().find(|loaded| loaded.input == *input).context("the job's model is not loaded")
+        self.models.iter().find(|loaded| loaded.has_files_of(input)).context("the job's model is not loaded")
     }
 
     fn attempt(&self) -> Option<&'a Attempt> {

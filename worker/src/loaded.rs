@@ -13,7 +13,7 @@ use std::path::PathBuf;
 pub const FAILED_CHECK: &str = "the GPU's fast back end failed its check, so the slower reference takes its place";
 
 pub struct Loaded {
-    pub input: ModelInput,
+    input: ModelInput,
     weights: Digest,
     pub tokenizer: Tokenizer,
     pub model: Model,
@@ -31,19 +31,19 @@ impl Loaded {
         let paths = files.iter().map(|&file| path(file)).collect::<Result<Vec<_>>>()?;
         let config = Config::read(&paths[0])?;
         let (tokenizer, checkpoint) = (Tokenizer::read(&paths[1], &config)?, Weights::open(&paths[2..], &config)?);
-        let mut model = Model::load(config, checkpoint, precision, runtime);
-        model.runtime.pack_tokens = input.pack_tokens.map(usize::from);
-        Ok(Loaded { input, weights: identity(&files[2..]), tokenizer, model })
+        Ok(Loaded {
+            input,
+            weights: identity(&files[2..]),
+            tokenizer,
+            model: Model::load(config, checkpoint, precision, runtime),
+        })
     }
 
     /// Holds a GPU's fast back end to the reference, which also starts its libraries before any job is timed. If it fails,
     /// the model takes the reference, and this returns why.
     pub fn prove(&mut self) -> Result<Option<Error>> {
         let runtime = self.model.runtime;
-        self.model.runtime.pack_tokens = None;
-        let checked = runtime.device.is_cuda().then(|| caught(|| self_check::check(&mut self.model)));
-        self.model.runtime.pack_tokens = runtime.pack_tokens;
-        match checked {
+        match runtime.device.is_cuda().then(|| caught(|| self_check::check(&mut self.model))) {
             Some(Err(error)) if error.downcast_ref().is_some_and(Thrown::is_out_of_memory) => Err(error),
             Some(Err(error)) => {
                 self.model.runtime = Runtime { backend: &Reference, ..runtime };
@@ -51,6 +51,15 @@ impl Loaded {
             }
             _ => Ok(None),
         }
+    }
+
+    pub fn has_files_of(&self, input: &ModelInput) -> bool {
+        ModelInput { pack_tokens: input.pack_tokens, ..self.input.clone() } == *input
+    }
+
+    /// Takes on a job's size of packs.
+    pub fn set_for(&mut self, input: &ModelInput) {
+        self.model.runtime.pack_tokens = input.pack_tokens.map(usize::from);
     }
 
     pub fn weights(&self) -> Digest {

@@ -18,6 +18,7 @@ pub fn serve(request: &str) -> Result<()> {
     let mut loaded =
         Loaded::read(stack.victim.model.clone(), |digest| artifacts.verified_path(digest), precision, runtime)?;
     loaded.prove()?.inspect(|failure| prefixlab_core::note!("warning: {failure:#}"));
+    loaded.set_for(&stack.victim.model);
     let host = Host::new(Employer::Terminal(&artifacts), std::slice::from_ref(&loaded));
     let (cx, victim) = (Context::new(&host), host.victim(&stack.victim)?);
     let defended = stack.load(&cx, &victim)?;

@@ -118,7 +118,7 @@ impl Runner {
 
         let employer =
             Employer::Coordinator { attempt, transfer: &self.transfer, allows_commands: self.allows_commands };
-        let host = Host::new(employer, &self.loaded[..models.len()]);
+        let host = Host::new(employer, if models.is_empty() { &[] } else { &self.loaded });
         // The plan says what its jobs need, but only the job itself can be trusted on this.
         if job.outline().reaches_outside {
             host.allow_outside()?;
@@ -144,9 +144,11 @@ impl Runner {
 
     /// Keeps those that it has, and makes room for the others by dropping any that the job does not use.
     fn load_models(&mut self, models: &[ModelInput], precision: Precision, attempt: &Attempt) -> Result<()> {
-        self.loaded.retain(|it| models.is_empty() || (models.contains(&it.input) && it.model.precision == precision));
+        self.loaded.retain(|it| {
+            models.is_empty() || (models.iter().any(|input| it.has_files_of(input)) && it.model.precision == precision)
+        });
         for input in models {
-            if self.loaded.iter().all(|loaded| loaded.input != *input) {
+            if !self.loaded.iter().any(|loaded| loaded.has_files_of(input)) {
                 self.runtime.release_freed_memory();
                 let mut loaded =
                     Loaded::read(input.clone(), |it| self.transfer.path(it, attempt), precision, self.runtime)?;
@@ -159,6 +161,7 @@ impl Runner {
                 self.runtime.release_freed_memory();
                 self.loaded.push(loaded);
             }
+            self.loaded.iter_mut().filter(|loaded| loaded.has_files_of(input)).for_each(|loaded| loaded.set_for(input));
         }
         Ok(())
     }

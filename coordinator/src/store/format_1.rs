@@ -36,7 +36,7 @@ pub async fn upgrade(database: &mut SqliteConnection, artifacts: &Artifacts) -> 
             let key = precision
                 .zip(node.resolve(|other| old_plan.outputs.get(&other)))
                 .map(|(precision, inputs)| node.key(precision, &inputs).to_string());
-            query("UPDATE OR IGNORE work SET key = ? WHERE id = ?")
+            query("UPDATE OR IGNORE work SET first_key = coalesce(first_key, key), key = ? WHERE id = ?")
                 .bind(key)
                 .bind(work)
                 .execute(&mut *database)

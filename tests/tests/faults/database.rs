@@ -198,7 +198,10 @@ async fn a_full_disk_delays_results_and_loses_none() {
     let attempt = worker.assignment().await.unwrap().attempt;
 
     assert!(fs::write(lab.join("ballast"), vec![0; 9 << 20]).is_err());
-    worker.send(Message::Report(br#"{"predictions":[],"trainings":[],"triggers":[],"choice":7,"notes":[]}"#.into()));
+    worker.send(Message::Report(prefixlab_core::plan::json(&prefixlab_core::records::Records {
+        choice: Some(7),
+        ..Default::default()
+    })));
     worker.finish(attempt);
     server.wait_for("cannot write to lab/results.db: database or disk is full");
     assert!(describe(&stand_in::status(&client).await.unwrap_err()).contains("disk is full"));

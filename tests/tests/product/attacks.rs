@@ -103,7 +103,7 @@ fn the_measures_follow_from_the_predictions() {
 fn a_larger_sample_reuses_the_smaller_and_has_clean_rows_of_its_own() {
     let project = Project::default();
     project.sweep(
-        "[prefixes.standard]\nmax_steps = 20\n[attacks.textbugger]\ntest_rows = 50\n[defences.robust-prefix]\nlr = 0.3",
+        "[prefixes.standard]\nmax_steps = 20\n[attacks.textbugger]\nthreat = 'static'\ntest_rows = 50\n[defences.robust-prefix]\nlr = 0.3",
     );
     let attacked =
         || project.query("SELECT row, text FROM predictions WHERE attack = 'textbugger' AND defence = 'none'");

@@ -119,8 +119,9 @@ fn every_released_format_opens_whole() {
 #[test]
 fn a_lab_of_format_1_still_predicts_and_exports() {
     let project = opened(1);
-    for artifact in fs::read_dir(project.path("lab/artifacts")).unwrap().map(Result::unwrap) {
-        assert_eq!(artifact.file_name(), *Digest::of_file(&artifact.path()).unwrap().to_string());
+    let artifacts = prefixlab_core::artifacts::Artifacts::at(project.path("lab/artifacts"));
+    for name in artifacts.list().unwrap() {
+        assert_eq!(Digest::of_file(&artifacts.path(name)).unwrap(), name);
     }
     let stored = "SELECT text, predicted FROM predictions WHERE (prefix, attack, defence) = ('standard', 'clean', 'none') ORDER BY row";
     let (texts, labels): (Vec<String>, Vec<String>) =

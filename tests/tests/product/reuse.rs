@@ -66,7 +66,7 @@ fn only_what_has_changed_runs_again() {
     assert!(computed(&project).is_empty());
     assert_eq!(project.query("SELECT * FROM results"), first);
 
-    project.edit("s.toml", "[defences.r]", "[attacks.textbugger]\n[defences.r]");
+    project.edit("s.toml", "[defences.r]", "[attacks.textbugger]\nthreat = 'static'\n[defences.r]");
     assert!(project.expect(0, "run s.toml --dry-run").out.contains("5 reused, 4 to run"));
     assert_eq!(computed(&project), ["attack:/textbugger", "evaluate:/textbugger/r", "explain:/textbugger/r"]);
     assert_eq!(
@@ -75,7 +75,7 @@ fn only_what_has_changed_runs_again() {
     );
     assert_eq!(project.expect(0, "results s@1 --format csv").out.lines().count(), 3);
 
-    project.edit("s.toml", "[attacks.textbugger]\n", "");
+    project.edit("s.toml", "[attacks.textbugger]\nthreat = 'static'\n", "");
     project.edit("s.toml", "lr = 0.05", "lr = 0.06");
     assert_eq!(computed(&project), ["evaluate:/clean/r"]);
 

@@ -56,10 +56,13 @@ fn one_command_runs_every_kind_of_job_into_the_views() {
     assert_eq!(json!([costs[0][2], costs[1][2], costs[0][3]]), json!([200, 100, 10 * 3 * 2 * 48]));
     none("SELECT job FROM costs JOIN timings USING (sweep, job) WHERE seconds >= compute_seconds");
 
-    // The choice, worked out again from the stored curve.
+    // The choice, worked out again from the stored curve and each dev row's loss, whose variance gives the noise.
     let expected = project.query(
-        "WITH curve AS (SELECT prefix, lr, max(iif(attack = 'clean', accuracy, NULL)) AS clean, avg(iif(attack = 'clean', NULL, accuracy)) AS attacked FROM step_sizes GROUP BY 1, 2)
-         SELECT prefix, (SELECT lr FROM curve c WHERE c.prefix = off.prefix AND c.clean >= off.clean - 0.02 ORDER BY attacked DESC, lr LIMIT 1) FROM curve off WHERE lr = 0 ORDER BY 1",
+        "WITH curve AS (SELECT prefix, lr, max(iif(attack = 'clean', accuracy, NULL)) AS clean, avg(iif(attack = 'clean', NULL, accuracy)) AS attacked FROM step_sizes GROUP BY 1, 2),
+         dev AS (SELECT prefix, lr, row, predicted = label AS right FROM step_sizes JOIN _verdicts USING (job) WHERE attack = 'clean'),
+         losses AS (SELECT prefix, a.lr, avg(b.right - a.right) AS loss, avg(b.right <> a.right) AS square, count(*) AS n FROM dev a JOIN dev b USING (prefix, row) WHERE b.lr = 0 GROUP BY 1, 2)
+         SELECT prefix, (SELECT lr FROM curve c JOIN losses USING (prefix, lr) WHERE c.prefix = off.prefix AND loss <= 0.02
+             AND (square - loss * loss) / (n - 1) <= (0.02 - loss) * (0.02 - loss) ORDER BY attacked DESC, lr LIMIT 1) FROM curve off WHERE lr = 0 ORDER BY 1",
     );
     assert_eq!(
         project.query(

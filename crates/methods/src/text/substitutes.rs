@@ -53,7 +53,8 @@ impl Synonyms {
     /// Single words only, and none for a stop word or a proper noun.
     pub fn of_one(&self, token: &str, tag: &str) -> Vec<String> {
         let word = token.to_lowercase();
-        let is_name = tag == "NNP" && word != token;
+        // The tagger takes any capitalised noun for a proper one, but a plural is seldom a name.
+        let is_name = tag == "NNP" && word != token && self.tags(&[&word]) != ["NNS"];
         let part = PartOfSpeech::from_penn_tag(tag).filter(|_| !is_name && is_word(&word) && !is_stop_word(&word));
         let synonyms = part.map(|part| self.wordnet.synonyms(&word, part)).unwrap_or_default();
         let single_words = synonyms.into_iter().filter(|lemma| !lemma.contains('_'));
