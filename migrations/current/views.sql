@@ -132,7 +132,7 @@ WITH by_class AS (
     JOIN nodes n ON n.work = t.work
     GROUP BY n.revision, n.job, t.label
 )
-SELECT c.sweep, c.job, c.model, c.task, c.seed, c.prefix, c.attack, c.variant, found.label, found.ids, found.text,
+SELECT c.sweep, c.job, c.model, c.task, c.seed, c.prefix, c.attack, c.defence, c.variant, found.label, found.ids, found.text,
        found.rows, found.accuracy, random.accuracy AS random_accuracy, c.number AS revision, c.latest
 FROM _cells c
 JOIN by_class found ON found.revision = c.revision AND found.job = c.job

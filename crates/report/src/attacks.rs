@@ -39,7 +39,8 @@ pub async fn triggers(selection: &Selection<'_>) -> Result<Sheet> {
     let [accuracy, random_accuracy] = ["accuracy", "random_accuracy"].map(sql_per_cent);
     let sql = &format!(
         "
-        SELECT sweep, job AS cell, model, task, seed, prefix, attack, variant, label AS 'on rows',
+        SELECT sweep, job AS cell, model, task, seed, prefix, attack, nullif(defence, 'none') AS through, variant,
+            label AS 'on rows',
             json_quote(text) AS 'trigger', rows, {accuracy} AS accuracy,
             {random_accuracy} AS 'with a random trigger'
         FROM all_triggers WHERE SELECTED"
