@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""A defence for `method = "command"`: a vote over copies of each text that lack a fifth of its words, drawn at random."""
+"""A defence for `method = "command"`: a vote over copies of each text that lack a random fifth of its words."""
 
 import json
 import random
