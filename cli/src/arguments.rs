@@ -3,6 +3,7 @@ use encoding_rs::Encoding;
 use prefixlab_coordinator::{reader::LabLocation, scheduler::Limits};
 use prefixlab_core::lab::Lab;
 use prefixlab_data::columns::Column;
+use prefixlab_data::table::{FileFormat, Layout};
 use prefixlab_devices::Slot;
 use prefixlab_report::{format::Format, score::Metric, selection::Selection};
 use std::{path::PathBuf, time::Duration};
@@ -163,16 +164,54 @@ pub struct InitOptions {
     /// A labelled file or its folder; its train, dev and test siblings are found by their names
     #[arg(long, value_name = "FILE")]
     pub data: Option<PathBuf>,
-    /// Of the data, if not UTF-8, such as windows-1252
-    #[arg(long, value_parser = encoding)]
-    pub encoding: Option<&'static Encoding>,
+    /// Where the label or a text stands, by name or from 1, as in label=stars or text=2
+    #[arg(long, value_name = "FIELD=COLUMN", value_parser = column)]
+    pub column: Vec<(Option<String>, Column)>,
+    /// csv, tsv, jsonl, json, parquet, xlsx, lines or classes
+    #[arg(long, value_parser = file_format)]
+    pub format: Option<FileFormat>,
+    #[command(flatten)]
+    pub layout: LayoutOptions,
     #[arg(long, default_value = "distilbert/distilgpt2")]
     pub model: String,
 }
 
+/// A task's keys of the same names.
+#[derive(Args)]
+pub struct LayoutOptions {
+    /// Between the cells of a row: a mark such as ";", or "tab"
+    #[arg(long, value_parser = separator)]
+    separator: Option<char>,
+    /// Whether quotes may enclose a cell
+    #[arg(long, value_name = "BOOL")]
+    quotes: Option<bool>,
+    /// Whether a row names the columns
+    #[arg(long, value_name = "BOOL")]
+    header: Option<bool>,
+    /// If not UTF-8, such as windows-1252
+    #[arg(long, value_parser = prefixlab_data::text::encoding)]
+    encoding: Option<&'static Encoding>,
+    /// The sheet of a workbook, or the named array of a JSON file
+    #[arg(long)]
+    sheet: Option<String>,
+}
+
+impl LayoutOptions {
+    pub fn over(&self, format: Option<FileFormat>, other: Layout) -> Layout {
+        Layout {
+            format: format.or(other.format),
+            separator: self.separator.or(other.separator),
+            quotes: self.quotes.or(other.quotes),
+            header: self.header.or(other.header),
+            encoding: self.encoding.or(other.encoding),
+            sheet: self.sheet.clone().or(other.sheet),
+        }
+    }
+}
+
 #[derive(Args)]
 pub struct PredictOptions {
-    /// A table in any data format, or a text on each line [default: standard input, as lines or JSON Lines]
+    /// A table in any data format, or a text on each line [default: standard input]
     pub file: Option<PathBuf>,
     /// NAME, or NAME@REVISION, if the lab has several
     #[arg(long)]
@@ -182,9 +221,11 @@ pub struct PredictOptions {
     /// Where a field stands, by name or from 1, as in text=review [default: as in the task]
     #[arg(long, value_name = "FIELD=COLUMN", value_parser = column)]
     pub column: Vec<(Option<String>, Column)>,
-    /// Of the input, if not UTF-8
-    #[arg(long, value_parser = encoding)]
-    pub encoding: Option<&'static Encoding>,
+    /// csv, tsv, jsonl, json, parquet, xlsx, lines, or text for a text on each line
+    #[arg(long, value_name = "FORMAT", value_parser = file_format)]
+    pub input_format: Option<FileFormat>,
+    #[command(flatten)]
+    pub layout: LayoutOptions,
     #[arg(long, value_enum, default_value = "jsonl")]
     pub format: PredictFormat,
     /// With --access, run a defence's program on this machine; whoever can submit can then act as you
@@ -210,9 +251,12 @@ impl PredictOptions {
 #[derive(Args)]
 pub struct RunOptions {
     pub sweep: PathBuf,
-    /// List the jobs, what is reused and an estimate of the time, and run nothing
+    /// Show the tasks, the jobs, what is reused and an estimate of the time, and run nothing
     #[arg(long)]
     pub dry_run: bool,
+    /// With --dry-run, list each job even if there are more than 30
+    #[arg(long, requires = "dry_run")]
+    pub all_jobs: bool,
     /// Check the sweep and download its models and data, for a later run with no network
     #[arg(long, conflicts_with = "dry_run")]
     pub fetch_only: bool,
@@ -448,9 +492,12 @@ impl LimitOptions {
     }
 }
 
-fn encoding(name: &str) -> Result<&'static Encoding, &'static str> {
-    Encoding::for_label_no_replacement(name.as_bytes())
-        .ok_or("expected a name such as windows-1252, latin1 or shift_jis")
+fn file_format(name: &str) -> serde_json::Result<FileFormat> {
+    serde_json::from_value(name.into())
+}
+
+fn separator(text: &str) -> Result<char, std::char::ParseCharError> {
+    if ["tab", "\\t"].contains(&text) { Ok('\t') } else { text.parse() }
 }
 
 fn column(text: &str) -> Result<(Option<String>, Column), String> {

@@ -32,11 +32,15 @@ pub fn doctor(place: &LabLocation, options: &DeviceOptions) -> Result<bool> {
         }
     }
     checks.extend(config.iter().map(|config| ("worker cache".into(), check_folder(&config.cache, "--cache"))));
-    checks.push(("model cache".into(), hub::cache_folder().and_then(|folder| check_folder(&folder, "HF_HOME"))));
+    checks.push(("model cache".into(), check_folder(&hub::cache_folder(), "HF_HOME")));
     let offline = "HF_HUB_OFFLINE is set, so only what is cached can be used";
     checks.push((
         "hub".into(),
-        if hub::is_offline() { Ok(offline.into()) } else { hub::check_reachable().map(|()| "it answers".into()) },
+        if hub::is_offline() {
+            Ok(offline.into())
+        } else {
+            tokio::task::block_in_place(hub::check_reachable).map(|()| "it answers".into())
+        },
     ));
 
     for (name, outcome) in &checks {

@@ -18,9 +18,11 @@ const CPU_EFFICIENCY: f64 = 0.8;
 const GPU_GUESS: f64 = 30e12;
 /// Less work than this says more about overheads than about a device.
 const ENOUGH_SECONDS: f64 = 5.0;
+const MOST_LISTED_JOBS: usize = 30;
 
-pub async fn print(prepared: &Prepared, place: &LabLocation, config: &WorkerConfig) -> Result<()> {
+pub async fn print(prepared: &Prepared, place: &LabLocation, config: &WorkerConfig, all_jobs: bool) -> Result<()> {
     let plan = &prepared.planned.plan;
+    prepared.planned.tasks.iter().chain([&String::new()]).try_for_each(|line| output::say(&harmless(line, &[])))?;
     let measured = measured_rates(place, &config.kind()).await?;
     let overall = match measured.get("") {
         Some(&rate) => Ok((rate, "by this lab's earlier jobs")),
@@ -49,8 +51,10 @@ pub async fn print(prepared: &Prepared, place: &LabLocation, config: &WorkerConf
     };
     let by_job = table("job", grouped(0..plan.nodes.len(), |&node| &plan.nodes[node].job), |node| &node.job);
     let jobs = by_job.rows.len();
-    output::print(by_job, Format::Table)?;
-    output::say("")?;
+    if all_jobs || jobs <= MOST_LISTED_JOBS {
+        output::print(by_job, Format::Table)?;
+        output::say("")?;
+    }
     output::print(
         table("kind", grouped(0..plan.nodes.len(), |&node| &plan.nodes[node].kind), |node| &node.kind),
         Format::Table,

@@ -11,7 +11,7 @@ use prefixlab_models::{LocalModel, ModelFiles, hub::DataSets};
 use prefixlab_proto::{Client, PROTOCOL, Revision, Submission};
 use prefixlab_sweep::planner;
 use prefixlab_sweep::planner::{Planned, Timing};
-use prefixlab_sweep::sweep::Sweep;
+use prefixlab_sweep::sweep::{Sweep, prefix::PrefixKeys};
 use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -27,12 +27,15 @@ pub struct Prepared {
 }
 
 /// `device` is the kind on which new jobs are expected to run, if that is known.
-pub async fn prepare(path: &Path, place: &LabLocation, device: Option<String>) -> Result<Prepared> {
+pub async fn prepare(path: &Path, place: &LabLocation, device: Option<String>, dry_run: bool) -> Result<Prepared> {
     let sweep = Sweep::read(path)?;
+    // A prefix from a file is checked against the weights.
+    let mut prefixes = sweep.prefixes.iter().flat_map(|prefix| &prefix.table.variants);
+    let fetch_weights = !dry_run || prefixes.any(|it| !matches!(it.keys, PrefixKeys::Trained(_)));
     let models: OnceCell<Vec<LocalModel>> = OnceCell::new();
     let open_models = || {
         if models.get().is_none() {
-            let opened = sweep.models.iter().map(|name| LocalModel::open(name, &sweep.locate("")));
+            let opened = sweep.models.iter().map(|name| LocalModel::open(name, &sweep.locate(""), fetch_weights));
             let _ = models.set(opened.collect::<Result<_>>().with_context(|| path.display().to_string())?);
         }
         Ok(models.get().into_iter().flatten().map(|model| model as &dyn ModelFiles).collect())
@@ -52,9 +55,30 @@ pub async fn prepare(path: &Path, place: &LabLocation, device: Option<String>) -
         planned = plan(true)?;
     }
     planned.warnings.iter().for_each(|warning| note!("warning: {warning}"));
-    let model_files = models.into_inner().into_iter().flatten().flat_map(|model| model.files).collect();
+    note_changed_files(&planned.plan, place).await?;
+    let mut model_files = HashMap::new();
+    for model in models.into_inner().into_iter().flatten() {
+        planned.uploads.insert(model.facts().tokenizer, model.tokenizer_file);
+        model_files.extend(model.files);
+    }
     let (reused, precision) = (finished.reused(&planned.plan, place), planned.plan.precision.or(finished.precision));
     Ok(Prepared { reused, precision, planned, source: sweep.text, model_files })
+}
+
+async fn note_changed_files(plan: &Plan, place: &LabLocation) -> Result<()> {
+    if place.is_new() {
+        return Ok(());
+    }
+    let sql = "SELECT name, hash, revision FROM provenance WHERE sweep = ?1 AND latest AND kind <> 'model'";
+    let before: Vec<(String, Digest, u32)> =
+        serde_json::from_value(place.query(sql, &[&plan.sweep]).await?.rows.into())?;
+    for (name, hash, revision) in before {
+        let hashes = plan.sources.iter().filter(|source| source.name == name).map(|source| source.hash).collect_vec();
+        if !hashes.is_empty() && !hashes.contains(&hash) {
+            note!("{name} has changed since {}@{revision}", plan.sweep);
+        }
+    }
+    Ok(())
 }
 
 impl Prepared {
@@ -62,7 +86,7 @@ impl Prepared {
     pub async fn of_plan(plan: Plan, place: &LabLocation) -> Result<Prepared> {
         let finished = Finished::in_lab(place).await?;
         let (reused, precision) = (finished.reused(&plan, place), plan.precision.or(finished.precision));
-        let planned = Planned { plan, uploads: HashMap::new(), warnings: Vec::new() };
+        let planned = Planned { plan, uploads: HashMap::new(), warnings: Vec::new(), tasks: Vec::new() };
         Ok(Prepared { planned, reused, precision, source: String::new(), model_files: HashMap::new() })
     }
 

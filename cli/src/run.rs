@@ -18,9 +18,9 @@ use prefixlab_proto::{Client, Revision, SweepName, SweepStatus};
 
 pub async fn run(place: &LabLocation, options: RunOptions) -> Result<Ending> {
     let (lab, config) = (own_lab(place)?, WorkerConfig::choose(&options.devices, true)?);
-    let prepared = prepare(&options.sweep, place, Some(config.kind())).await?;
+    let prepared = prepare(&options.sweep, place, Some(config.kind()), options.dry_run).await?;
     if options.dry_run {
-        return dry_run::print(&prepared, place, &config).await.map(|()| Ending::Done);
+        return dry_run::print(&prepared, place, &config, options.all_jobs).await.map(|()| Ending::Done);
     }
     if options.fetch_only {
         note!(
@@ -88,7 +88,7 @@ impl Local<'_> {
 pub async fn submit(place: &LabLocation, options: SubmitOptions) -> Result<Ending> {
     // First, so that a coordinator that is not there is not found out after a download.
     place.connect().await?;
-    let prepared = prepare(&options.sweep, place, None).await?;
+    let prepared = prepare(&options.sweep, place, None, false).await?;
     let revision = prepared.submit(place, &place.connect().await?, options.priority).await?;
     started(place, &revision, options.wait).await
 }

@@ -28,7 +28,12 @@ impl Service {
             for mut stream in listener.incoming().flatten() {
                 let Some(request) = read(&stream) else { continue };
                 let (head, body) = answer(&request);
-                let head = format!("HTTP/1.1 {head}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n", body.len());
+                let length = if head.contains("Content-Length") {
+                    String::new()
+                } else {
+                    format!("\r\nContent-Length: {}", body.len())
+                };
+                let head = format!("HTTP/1.1 {head}{length}\r\nConnection: close\r\n\r\n");
                 let body = if request.line.starts_with("HEAD") { &[][..] } else { &body };
                 heard.lock().unwrap().push(request);
                 let _ = stream.write_all(&[head.as_bytes(), body].concat());

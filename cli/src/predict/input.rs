@@ -1,13 +1,12 @@
 //! The rows to classify, from a file or from standard input.
 
 use super::MOST_ROWS;
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, ensure};
 use prefixlab_data::LABEL;
 use prefixlab_data::columns::{Column, Picker};
-use prefixlab_data::table::{Layout, Row, json};
-use prefixlab_data::{table, text};
+use prefixlab_data::labels::Classes;
+use prefixlab_data::table::{self, FileFormat, Layout, Row, Wanted};
 use prefixlab_methods::predict::Texts;
-use std::io::{BufRead, BufReader};
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{Receiver, sync_channel};
@@ -18,6 +17,7 @@ pub struct RowReader {
     /// Such a file is read as the sweep reads it.
     pub is_the_tasks: bool,
     pub layout: Layout,
+    pub classes: Classes,
     pub fields: Vec<String>,
     /// From the command line.
     pub columns: Vec<(String, Column)>,
@@ -34,39 +34,28 @@ impl RowReader {
     }
 
     fn read(&self, send: &dyn Fn(Texts) -> bool) -> Result<()> {
-        let mut picker = None;
+        let (mut picker, is_label) = (None, |cell: &str| self.classes.knows(cell));
         let mut each = |row: &mut Row| {
+            let is_lone_text = row.names.len() == 1 && self.fields.len() > 1;
+            ensure!(!is_lone_text, "the task has the fields {}; give JSON Lines or a table", self.fields.join(", "));
             // Where columns go by position, only the label's tells a header from a row.
             let is_by_position = |field: &String| matches!(self.column(field, row).1, Column::Position(_));
             let label = (self.is_the_tasks && self.fields.iter().all(is_by_position)).then(|| LABEL.to_string());
             let wanted = || label.iter().chain(&self.fields).map(|field| self.column(field, row)).collect();
             let picker = picker.get_or_insert_with(|| Picker::new(wanted(), self.layout.header));
-            let texts = picker.pick(row, &|_| false)?.map(|mut cells| cells.split_off(label.iter().len()));
+            let texts = picker.pick(row, &is_label)?.map(|mut cells| cells.split_off(label.iter().len()));
             Ok(if texts.is_none_or(send) { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
         };
-        let name = self.file.as_deref().unwrap_or(Path::new("standard input"));
-        if self.is_the_tasks || table::format_by_name(name).is_some() || !self.columns.is_empty() && self.file.is_some()
-        {
-            table::for_each_row(name, &self.layout, &mut each)?;
-        } else {
-            let bytes: Box<dyn BufRead> = match &self.file {
-                Some(file) => Box::new(BufReader::new(text::unpacked(file, self.layout.encoding)?)),
-                None => Box::new(BufReader::new(text::decoded(std::io::stdin(), self.layout.encoding))),
-            };
-            let mut is_json = None;
-            for (number, line) in text::lines(bytes) {
-                let flow = line.and_then(|line| match *is_json.get_or_insert(line.trim_start().starts_with("{\"")) {
-                    true => json::in_line(&line, &mut each),
-                    false if self.fields.len() > 1 => {
-                        Err(anyhow!("the task has the fields {}; give JSON Lines or a table", self.fields.join(", ")))
-                    }
-                    false => Ok(if send(vec![line]) { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }),
-                });
-                if flow.with_context(|| format!("{}, line {number}", name.display()))?.is_break() {
-                    break;
-                }
-            }
+        let own = self.fields.iter().filter_map(|field| Some((field.clone(), self.task_columns.get(field)?.clone())));
+        let mut names = Picker::new(own.chain(self.columns.clone()).collect(), None).names();
+        names.extend(self.fields.iter().filter(|&field| self.columns.iter().all(|it| it.0 != *field)).cloned());
+        let fallback = if self.is_the_tasks || !self.columns.is_empty() { FileFormat::Lines } else { FileFormat::Text };
+        let wanted = Wanted { names, is_label: &is_label, fallback };
+        match &self.file {
+            Some(file) => table::for_each_row(file, &self.layout, &wanted, &mut each)?,
+            None => table::for_each_piped_row(&self.layout, &wanted, &mut each)?,
         }
+        let name = self.file.as_deref().unwrap_or(Path::new(table::STANDARD_INPUT));
         picker.map_or(Ok(()), |picker| picker.finish(name))
     }
 

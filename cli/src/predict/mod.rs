@@ -12,6 +12,7 @@ use input::RowReader;
 use itertools::Itertools;
 use output::Printer;
 use prefixlab_coordinator::reader::LabLocation;
+use prefixlab_data::labels::{Classes, Labels};
 use prefixlab_data::table::Layout;
 use prefixlab_methods::predict::{Request, Texts};
 use serde_json::json;
@@ -57,7 +58,10 @@ pub async fn predict(place: &LabLocation, options: PredictOptions) -> Result<()>
     let source = RowReader {
         file,
         is_the_tasks,
-        layout: Layout { encoding: options.encoding.or(layout.encoding), ..layout },
+        layout: options.layout.over(options.input_format, layout),
+        classes: Classes::new(
+            &serde_json::from_value(settings["labels"].clone()).unwrap_or(Labels::Words(task.labels.clone())),
+        ),
         fields: fields.into(),
         columns,
         task_columns: serde_json::from_value(settings["columns"].clone()).unwrap_or_default(),

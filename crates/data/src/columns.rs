@@ -1,6 +1,6 @@
 //! Finds the wanted cells in a file's rows, past any title and header.
 
-use super::table::{Field, Row};
+use super::table::{Field, Row, plain_name};
 use crate::LABEL;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use itertools::Itertools;
@@ -11,7 +11,8 @@ use std::path::Path;
 
 /// A header stands among the first so many rows.
 const MOST_TITLE_ROWS: usize = 30;
-const IN_PREDICT: &str = " (for `predict`, as in --column text=2)";
+const IN_PREDICT: &str = " (for `init` and `predict`, as in --column text=2)";
+const MAX_TEXT_BYTES: usize = 1 << 20;
 /// What people call the label's column, the likeliest first.
 pub const LABEL_NAMES: [&str; 13] = [
     "label",
@@ -41,10 +42,10 @@ pub enum Column {
     Position(Count),
 }
 
-/// Names match whatever their letter case, spaces and underscores.
-pub fn plain_name(name: &str) -> String {
-    name.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "")
-}
+/// The error of a file that is sound but has no labels, as a benchmark's test file often is.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Unlabelled(pub String);
 
 pub struct Picker {
     /// Each field and its column. The label, if it is wanted, comes first.
@@ -62,6 +63,13 @@ pub struct Picker {
 impl Picker {
     pub fn new(wanted: Vec<(String, Column)>, header: Option<bool>) -> Picker {
         Picker { wanted, header, found: None, passed: Vec::new(), without_label: None, has_had_label: false }
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        self.wanted
+            .iter()
+            .filter_map(|(_, it)| if let Column::Name(name) = it { Some(name.clone()) } else { None })
+            .collect()
     }
 
     /// The wanted cells, unless the row is a title or a header.
@@ -89,6 +97,10 @@ impl Picker {
         };
         let cells = self.wanted.iter().zip(&places).map(|((field, _), place)| {
             match place.and_then(|place| row.cells.get(place)) {
+                Some(Field::Nested) if field == LABEL => bail!(crate::MULTI_LABEL),
+                Some(long) if long.text().len() > MAX_TEXT_BYTES => {
+                    bail!("the field `{field}` is longer than the limit of 1 MiB; shorten it")
+                }
                 Some(Field::Nested) => {
                     bail!("the field `{field}` is not text; give it a plain text, or name another column")
                 }
@@ -178,17 +190,19 @@ impl Picker {
             Column::Name(name) => format!("`{name}`"),
             Column::Position(position) => position.0.to_string(),
         };
-        anyhow!(
+        let lacks_label = missing.iter().any(|(field, _)| field == LABEL);
+        let message = format!(
             "no column {}; the file has {}. Give each one's name or position, as in `columns = {{ {} }}`{IN_PREDICT}{}",
             missing.iter().map(described).join(" or "),
             names.iter().take(12).map(|name| format!("`{:.40}`", name.as_ref())).join(", "),
             missing.iter().map(|(field, _)| format!("{field} = …")).join(", "),
             if missing.iter().all(|(field, _)| field == LABEL) { ", or name a file that has labels" } else { "" }
-        )
+        );
+        if lacks_label { Unlabelled(message).into() } else { anyhow!(message) }
     }
 }
 
-fn place_of(column: &Column, names: &[impl AsRef<str>]) -> Option<usize> {
+pub(crate) fn place_of(column: &Column, names: &[impl AsRef<str>]) -> Option<usize> {
     let names = || names.iter().map(AsRef::as_ref);
     match column {
         Column::Position(position) => Some(position.0 - 1).filter(|&place| place < names().len()),

@@ -12,16 +12,16 @@ use std::collections::BTreeMap;
 
 #[derive(Debug, Deserialize, Serialize, JsonSchema)]
 pub struct TaskKeys {
-    /// A file, or with `dataset` the name of a split. Missing dev and test rows are cut from it.
+    /// A file, several as in "train-*.csv", or a folder of classes; with `dataset`, the name of a split. Missing dev and test rows are cut from it.
     pub train: Option<String>,
-    /// A file, or with `dataset` the name of a split.
+    /// The same for the dev rows.
     pub dev: Option<String>,
-    /// A file, or with `dataset` the name of a split.
+    /// The same for the test rows.
     pub test: Option<String>,
     /// A data set on the Hugging Face hub, as NAME or NAME@REVISION.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub dataset: Option<String>,
-    /// The folder of one of that data set's subsets.
+    /// One of that data set's subsets, by its name on the card or its folder.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub subset: Option<String>,
     /// The prompt, with a {field} for each text.

@@ -1,7 +1,7 @@
 //! From what a file has in its label column to the task's label words.
 
-use super::columns::{LABEL_NAMES_NEVER_VALUES, plain_name};
-use super::table::{Field, Row};
+use super::columns::LABEL_NAMES_NEVER_VALUES;
+use super::table::plain_name;
 use anyhow::{Result, bail, ensure};
 use indexmap::IndexMap;
 use itertools::Itertools;
@@ -11,7 +11,7 @@ use std::collections::{BTreeSet, HashMap};
 use unicode_normalization::UnicodeNormalization;
 
 /// How data sets mark a row that has no label, unless the task has a class of that name.
-pub const NO_LABEL: [&str; 8] = ["", "-", "-1", "?", "na", "n/a", "nan", "null"];
+pub const NO_LABEL: [&str; 9] = ["", "-", "-1", "?", "na", "n/a", "nan", "null", "unsup"];
 
 /// The label words. As a table, the word for each value in the files; a value may end in `*`.
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
@@ -39,6 +39,17 @@ pub fn plain_value(value: &str) -> String {
     }
 }
 
+/// Whether a value is several labels, as in `0,2`.
+pub fn is_list(value: &str, is_label: impl Fn(&str) -> bool) -> bool {
+    let parts = value.split([',', ';', '|', ' ', '[', ']', '\'', '"']).filter(|part| !part.is_empty()).collect_vec();
+    parts.len() > 1 && (value.starts_with('[') || (value.contains([',', ';', '|']) && parts.into_iter().all(is_label)))
+}
+
+pub fn is_score(value: &str) -> bool {
+    value.parse::<f64>().is_ok_and(|number| number.is_finite() && number.fract() != 0.0)
+}
+
+#[derive(Clone)]
 pub struct Classes {
     /// Each value with its class.
     values: Vec<(String, usize)>,
@@ -47,6 +58,8 @@ pub struct Classes {
     /// Those that were read so.
     numbers: BTreeSet<usize>,
     has_minus_one: bool,
+    /// The names that the current file gives its numbers, and whether they count in place of those.
+    names: (Vec<String>, bool),
     remembered: HashMap<String, Option<usize>>,
 }
 
@@ -66,7 +79,14 @@ impl Classes {
         };
         let counts_from_zero =
             matches!(labels, Labels::Words(_)) && words.iter().all(|word| word.parse::<f64>().is_err());
-        Classes { values, counts_from_zero, numbers: BTreeSet::new(), has_minus_one: false, remembered: HashMap::new() }
+        Classes {
+            values,
+            counts_from_zero,
+            numbers: BTreeSet::new(),
+            has_minus_one: false,
+            names: Default::default(),
+            remembered: HashMap::new(),
+        }
     }
 
     pub fn knows(&self, value: &str) -> bool {
@@ -75,27 +95,32 @@ impl Classes {
 
     /// `None` for a row with no label. `names` are what the file says that its numbers stand for.
     pub fn of(&mut self, value: &str, names: &[String]) -> Result<Option<usize>> {
-        if let (Some(&class), []) = (self.remembered.get(value), names) {
+        if self.names.0 != names {
+            (self.names, self.remembered) = ((names.into(), self.goes_by(names)?), HashMap::new());
+        }
+        if let Some(&class) = self.remembered.get(value) {
             return Ok(class);
         }
-        let name = plain_value(value).parse().ok().and_then(|number: usize| names.get(number));
-        let mut class = name.and_then(|name| self.by_value(name)).or_else(|| self.by_value(value));
+        let name = plain_value(value).parse().ok().and_then(|number: usize| names.get(number)).filter(|_| self.names.1);
+        let mut class = self.by_value(name.map_or(value, String::as_str));
         // A file that names its classes may have them in another order than the task.
         if let (None, None, Some(number)) = (class, name, self.by_number(value)) {
             class = Some(number);
             self.numbers.insert(number);
         }
         self.has_minus_one |= class.is_none() && plain_value(value) == "-1";
+        let (written, value) = (value, name.map_or(value, String::as_str).trim());
         if class.is_none() && !NO_LABEL.contains(&plain_value(value).as_str()) {
-            let value = name.map_or(value, String::as_str).trim();
+            ensure!(!is_list(value, |part| self.knows(part)), crate::MULTI_LABEL);
+            ensure!(!is_score(value), crate::REGRESSION);
             bail!(
                 "unknown label \"{value:.60}\"; the task's labels are {}. Correct the row, or give the word for each value, as in \
                  `labels = {{ \"{value:.60}\" = \"…\" }}`. If this row is a header, add `header = true`",
                 self.values.iter().take(12).map(|(value, _)| format!("{value:?}")).join(", ")
             );
         }
-        if names.is_empty() && self.remembered.len() < 10_000 {
-            self.remembered.insert(value.into(), class);
+        if self.remembered.len() < 10_000 {
+            self.remembered.insert(written.into(), class);
         }
         Ok(class)
     }
@@ -114,23 +139,18 @@ impl Classes {
         Ok(())
     }
 
-    /// A quote that is not closed takes the rows after it into its cell. The only sign is a label on nearly every line.
-    pub fn refuse_swallowed_rows(&self, row: &Row) -> Result<()> {
-        let Some(separator) = row.separator.filter(|_| row.cells.iter().any(|cell| cell.text().contains('\n'))) else {
-            return Ok(());
-        };
-        let whole = row.cells.iter().map(Field::text).join(&separator.to_string());
-        let lines = whole.lines().filter(|line| !line.trim().is_empty()).collect_vec();
-        let rows = lines
-            .iter()
-            .filter(|line| line.contains(separator) && line.split(separator).any(|cell| self.knows(cell)))
-            .count();
+    /// Whether the task knows a file's classes by their names, and not by their numbers. Mixing the two could merge classes.
+    fn goes_by(&self, names: &[String]) -> Result<bool> {
+        let by_name = names.iter().map(|name| self.by_value(name)).collect_vec();
+        let by_number = (0..names.len()).map(|number| self.by_value(&number.to_string())).collect_vec();
+        let [named, numbered] = [&by_name, &by_number].map(|classes| classes.iter().flatten().unique().count());
         ensure!(
-            rows < 2 || 5 * rows < 4 * lines.len(),
-            "a quote in this row is not closed, so the rows after it became part of it; close it, or write it twice. \
-             If the row is right as it is, add `format = \"csv\"`"
+            named != numbered || by_name == by_number || named == 0,
+            "the file stores numbers from 0 under the class names {names:?}, and `labels` fits both in different ways; \
+             give `labels` as a table with a key for each name, or for each number"
         );
-        Ok(())
+        // Names that are numbers themselves say nothing of the classes' order.
+        Ok(named >= numbered && (named > 0 || names.iter().any(|name| name.parse::<i64>().is_err())))
     }
 
     fn by_value(&self, value: &str) -> Option<usize> {

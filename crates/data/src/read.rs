@@ -2,55 +2,43 @@
 
 use crate::columns::Picker;
 use crate::labels::Classes;
-use crate::table;
+use crate::table::{self, FileFormat, Wanted};
 use crate::{LABEL, keys::TaskKeys};
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use prefixlab_core::rows::Example;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 
-const MAX_ROWS: u32 = 20_000_000;
-
-/// The rows of one split.
-#[derive(Default)]
-pub struct SplitRows {
-    /// In the order of the files. Rows with no label are left out, but keep their numbers.
-    pub examples: Vec<Example>,
-    pub in_files: usize,
-}
-
-/// `paths` are the parts of one split.
-pub fn read(paths: &[PathBuf], keys: &TaskKeys, classes: &mut Classes) -> Result<SplitRows> {
-    let mut rows = SplitRows::default();
+/// Calls `each` on the labelled rows of `paths`, which are the parts of one split. It returns the count of all rows, since
+/// those with no label keep their numbers.
+pub fn for_each_example(
+    paths: &[PathBuf],
+    keys: &TaskKeys,
+    classes: &mut Classes,
+    mut each: impl FnMut(Example) -> Result<()>,
+) -> Result<usize> {
+    let (mut rows, known) = (0u32, classes.clone());
+    let is_label = |cell: &str| known.knows(cell);
     for path in paths {
-        let wanted =
-            [keys.column(LABEL)].into_iter().chain(keys.template.fields().iter().map(|field| keys.column(field)));
-        let (before, mut picker) = (rows.in_files, Picker::new(wanted.collect(), keys.layout.header));
-        table::for_each_row(path, &keys.layout, &mut |row| {
-            if keys.layout.format.is_none() {
-                classes.refuse_swallowed_rows(row)?;
-            }
-            let Some(mut cells) = picker.pick(row, &|cell| classes.knows(cell))? else {
-                return Ok(ControlFlow::Continue(()));
-            };
-            rows.in_files += 1;
-            ensure!(rows.in_files <= MAX_ROWS as usize, "more than the limit of {MAX_ROWS} rows; take a sample");
-            let label = cells.remove(0);
-            if let Some(label) = classes.of(&label, picker.class_names(row))? {
+        let columns = [LABEL]
+            .into_iter()
+            .chain(keys.template.fields().iter().map(String::as_str))
+            .map(|field| keys.column(field));
+        let (before, mut picker) = (rows, Picker::new(columns.collect(), keys.layout.header));
+        let wanted = Wanted { names: picker.names(), is_label: &is_label, fallback: FileFormat::Lines };
+        table::for_each_row(path, &keys.layout, &wanted, &mut |row| {
+            let Some(mut cells) = picker.pick(row, &is_label)? else { return Ok(ControlFlow::Continue(())) };
+            rows = rows.checked_add(1).context("more than the limit of 4 billion rows; take a sample")?;
+            if let Some(label) = classes.of(&cells.remove(0), picker.class_names(row))? {
                 cells.iter_mut().filter(|_| keys.lowercase).for_each(|text| *text = text.to_lowercase());
                 let text = cells.remove(0);
                 cells.shrink_to_fit();
-                rows.examples.push(Example { row: rows.in_files as u32, label, text, others: cells });
+                each(Example { row: rows, label, text, others: cells })?;
             }
             Ok(ControlFlow::Continue(()))
         })?;
         picker.finish(path)?;
-        ensure!(rows.in_files > before, "{} has no rows; put one example in each", path.display());
+        ensure!(rows > before, "{} has no rows; put one example in each", path.display());
     }
-    ensure!(
-        !rows.examples.is_empty(),
-        "no row of {} has a label; name a labelled file in its place, such as the dev file",
-        paths.first().map_or("the split".into(), |path| path.display().to_string())
-    );
-    Ok(rows)
+    Ok(rows as usize)
 }

@@ -2,7 +2,7 @@
 
 use crate::text::{lines, unpacked};
 use anyhow::{Context, Result, ensure};
-use std::{io::BufReader, path::Path};
+use std::path::Path;
 
 const MOST_WORDS: usize = 2_000_000;
 
@@ -18,7 +18,7 @@ pub fn read(path: &Path) -> Result<Vec<(String, u64)>> {
                 .context("expected a word, and perhaps its count; remove any header")?,
         ))
     };
-    let entries = lines(BufReader::new(unpacked(path, None)?)).take(MOST_WORDS + 1);
+    let entries = lines(unpacked(path, None)?).take(MOST_WORDS + 1);
     let entries = entries
         .map(|(number, line)| line.and_then(entry).with_context(|| format!("{}, line {number}", path.display())));
     let entries = entries.collect::<Result<Vec<_>>>()?;

@@ -164,9 +164,9 @@ impl<'a> Keys<'a> {
             if let Some(key) = keys.find(|key| strsim::osa_distance(&key.to_lowercase(), "method") <= 2) {
                 return self.error(key, &format!("unknown key `{key}`; did you mean `method`?"));
             }
-            let remedy =
-                format!("write `method = \"{}\"`, or another of: {}", nearest(method, known), known.join(", "));
-            before.error("method", &format!("`{method}` is not a method; {remedy}"))
+            let remedy = nearest(method, known)
+                .map_or("set `method` to one".into(), |near| format!("write `method = \"{near}\"`, or another"));
+            before.error("method", &format!("`{method}` is not a method; {remedy} of: {}", known.join(", ")))
         })
     }
 
@@ -209,11 +209,8 @@ impl<'a> Keys<'a> {
                 } else {
                     known.to_vec()
                 };
-                format!(
-                    "unknown key `{key}`; did you mean `{}`? The keys here are {}",
-                    nearest(key, &known),
-                    known.join(", ")
-                )
+                let hint = nearest(key, &known).map_or(".".into(), |near| format!("; did you mean `{near}`?"));
+                format!("unknown key `{key}`{hint} The keys here are {}", known.join(", "))
             }
             [value, known @ ..] if message.starts_with("unknown variant") => {
                 format!(
@@ -227,7 +224,10 @@ impl<'a> Keys<'a> {
     }
 }
 
-fn nearest<'k>(name: &str, known: &[&'k str]) -> &'k str {
-    let likeness = |known: &str| strsim::jaro_winkler(&name.to_lowercase(), known);
-    known.iter().copied().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or("")
+/// Only one that is a slip away, or a part of it. Any other would mean something else.
+fn nearest<'k>(name: &str, known: &[&'k str]) -> Option<&'k str> {
+    let name = name.to_lowercase();
+    let slips = |known: &&str| strsim::osa_distance(&name, known);
+    let is_part = |known: &str| name.len().min(known.len()) > 2 && (known.contains(&name) || name.contains(known));
+    known.iter().copied().filter(|known| slips(known) <= (name.len() / 3).max(1) || is_part(known)).min_by_key(slips)
 }

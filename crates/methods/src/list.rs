@@ -67,7 +67,13 @@ pub struct Method<T> {
 impl<T> Method<T> {
     /// The entry that the table `name` asks for.
     pub fn find<'a>(list: &'a [Method<T>], name: &str, keys: &mut crate::keys::Keys) -> anyhow::Result<&'a Method<T>> {
-        let offered: Vec<_> = list.iter().filter(|it| (it.keys)().is_some()).map(|it| it.name).collect();
+        // Telling whether one is offered makes its schema, which is too slow to do for all in each of 10,000 variants.
+        let asked = keys.table.get("method").and_then(|value| value.get_ref().as_str()).unwrap_or(name);
+        let is_offered = |it: &&Method<T>| (it.keys)().is_some();
+        let offered: Vec<_> = match list.iter().find(|it| it.name == asked).filter(is_offered) {
+            Some(entry) => vec![entry.name],
+            None => list.iter().filter(is_offered).map(|it| it.name).collect(),
+        };
         let method = keys.method(name, &offered)?;
         Ok(list.iter().find(|entry| entry.name == method).expect("the name is from this list"))
     }

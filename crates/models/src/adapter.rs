@@ -21,6 +21,12 @@ pub fn tensor_file(path: &Path) -> Result<(PathBuf, bool)> {
         "{} is of a {kind} adapter; only one made with `PrefixTuningConfig` is a prefix",
         config.display()
     );
+    let task = json["task_type"].as_str().unwrap_or("CAUSAL_LM");
+    ensure!(
+        task == "CAUSAL_LM" && json["modules_to_save"].as_array().is_none_or(Vec::is_empty),
+        "{} is of a {task} adapter with layers of its own, such as a head, which would be ignored; train a CAUSAL_LM prefix alone",
+        config.display()
+    );
     Ok((file, true))
 }
 

@@ -29,59 +29,70 @@ pub struct LocalModel {
     facts: ModelFacts,
     config: Config,
     tokenizer: Tokenizer,
+    /// Its configuration and weights.
     pub files: Vec<(Digest, PathBuf)>,
+    /// What workers read, which may differ from the model's own file. So a prefix keeps the tokens that it was trained on.
+    pub tokenizer_file: Vec<u8>,
 }
 
 impl LocalModel {
-    /// `name` is a folder, which is looked for in `base`, or the name of a model on the Hugging Face hub.
-    pub fn open(name: &str, base: &Path) -> Result<LocalModel> {
-        Self::open_at(name, &hub::Location::of(name, base)?).with_context(|| format!("cannot use the model `{name}`"))
+    /// `name` is a folder, which is looked for in `base`, or the name of a model on the Hugging Face hub. Without
+    /// `fetch_weights`, one whose weights are not here can be planned for but not run.
+    pub fn open(name: &str, base: &Path, fetch_weights: bool) -> Result<LocalModel> {
+        Self::open_at(name, &hub::Location::of(name, base)?, fetch_weights)
+            .with_context(|| format!("cannot use the model `{name}`"))
     }
 
-    fn open_at(name: &str, location: &hub::Location) -> Result<LocalModel> {
+    fn open_at(name: &str, location: &hub::Location, fetch_weights: bool) -> Result<LocalModel> {
         // The configuration comes first, so that an unsupported model is refused before its weights are fetched.
         let config_path = location.file("config.json")?;
         let config = Config::read(&config_path)?;
         let tokenizer_path = location.file("tokenizer.json")?;
-        let tokenizer = Tokenizer::read(&tokenizer_path, &config)?;
-        let weights = weight_files(location)?;
-        Weights::open(&weights, &config)?;
+        let cannot_read = |path: &Path| format!("cannot read {}", path.display());
+        let tokenizer_file = std::fs::read(&tokenizer_path).with_context(|| cannot_read(&tokenizer_path))?;
+        let tokenizer_file = Tokenizer::as_transformers_has_it(tokenizer_file);
+        let tokenizer = Tokenizer::parse(&tokenizer_file, &tokenizer_path, &config)?;
+        let weights = weight_files(location, fetch_weights || matches!(location, hub::Location::Folder(_)))?;
+        weights.iter().try_for_each(|weights| Weights::open(weights, &config)?.check_all_used())?;
 
-        let hashed = |path: PathBuf| -> Result<_> {
-            Ok((Digest::of_file(&path).with_context(|| format!("cannot read {}", path.display()))?, path))
-        };
-        let files = [config_path, tokenizer_path].into_iter().chain(weights).map(hashed).collect::<Result<Vec<_>>>()?;
+        let hashed = |path: PathBuf| anyhow::Ok((Digest::of_file(&path).with_context(|| cannot_read(&path))?, path));
+        let files =
+            [config_path].into_iter().chain(weights.into_iter().flatten()).map(hashed).collect::<Result<Vec<_>>>()?;
+        let stand_in = (files.len() == 1).then(|| Digest::of(name.as_bytes()));
         let facts = ModelFacts {
             name: name.into(),
             config: files[0].0,
-            tokenizer: files[1].0,
-            weights: files[2..].iter().map(|(digest, _)| *digest).collect(),
+            tokenizer: Digest::of(&tokenizer_file),
+            weights: files[1..].iter().map(|(digest, _)| *digest).chain(stand_in).collect(),
             shape: config.shape(),
         };
-        Ok(LocalModel { facts, config, tokenizer, files })
+        Ok(LocalModel { facts, config, tokenizer, files, tokenizer_file })
     }
 }
 
-/// One file, or the shards that an index lists.
-fn weight_files(location: &hub::Location) -> Result<Vec<PathBuf>> {
+/// One file, or the shards that an index lists. `None` if that would take a download, without `fetch`.
+fn weight_files(location: &hub::Location, fetch: bool) -> Result<Option<Vec<PathBuf>>> {
     const WHOLE: &str = "model.safetensors";
     const INDEX: &str = "model.safetensors.index.json";
     #[derive(serde::Deserialize)]
     struct Index {
         weight_map: BTreeMap<String, String>,
     }
-    for at_hand in [true, false] {
+    for at_hand in [true, !fetch] {
         if let Some(whole) = location.find(WHOLE, at_hand)? {
-            return Ok(vec![whole]);
+            return Ok(Some(vec![whole]));
         }
         let Some(path) = location.find(INDEX, at_hand)? else { continue };
         let index: Index = serde_json::from_slice(&std::fs::read(&path)?)
             .with_context(|| format!("{} is damaged; fetch it again", path.display()))?;
         let names = BTreeSet::from_iter(index.weight_map.into_values());
         ensure!(names.iter().all(|name| !name.contains('/')), "{} names a file outside its folder", path.display());
-        return names.iter().map(|name| location.file(name)).collect();
+        return names
+            .iter()
+            .map(|name| if fetch { location.file(name).map(Some) } else { location.find(name, true) })
+            .collect();
     }
-    location.file(WHOLE).map(|whole| vec![whole])
+    fetch.then(|| location.file(WHOLE).map(|whole| vec![whole])).transpose()
 }
 
 impl ModelFiles for LocalModel {

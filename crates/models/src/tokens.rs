@@ -4,6 +4,7 @@ use crate::Config;
 use anyhow::{Context, Error, Result, bail, ensure};
 use prefixlab_core::rows::Position;
 use prefixlab_core::task::{Answer, PromptFormat};
+use serde_json::{Value, json};
 use std::collections::{HashMap, HashSet};
 use std::{ops::Range, path::Path};
 
@@ -26,7 +27,24 @@ pub struct Tokenizer {
 
 impl Tokenizer {
     pub fn read(path: &Path, config: &Config) -> Result<Tokenizer> {
-        let inner = tokenizers::Tokenizer::from_file(path).map_err(Error::from_boxed);
+        Tokenizer::parse(&std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?, path, config)
+    }
+
+    /// The file as transformers takes it. Llama 2's puts `▁` before every text, even one that starts with a space, and
+    /// transformers replaces that step by one that does not.
+    pub(crate) fn as_transformers_has_it(file: Vec<u8>) -> Vec<u8> {
+        let adds_a_space =
+            |json: &Value| json["normalizer"]["normalizers"][0] == json!({ "type": "Prepend", "prepend": "▁" });
+        let json = memchr::memmem::find(&file, b"\"Prepend\"").and_then(|_| serde_json::from_slice(&file).ok());
+        let Some(mut json) = json.filter(adds_a_space) else { return file };
+        json["normalizer"] = Value::Null;
+        json["pre_tokenizer"] =
+            json!({ "type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": false });
+        json.to_string().into()
+    }
+
+    pub(crate) fn parse(file: &[u8], path: &Path, config: &Config) -> Result<Tokenizer> {
+        let inner = tokenizers::Tokenizer::from_bytes(file).map_err(Error::from_boxed);
         let mut inner = inner.with_context(|| format!("{} is not a tokenizer; fetch it again", path.display()))?;
         // Text that spells a special token is plain text.
         inner.set_encode_special_tokens(true);

@@ -8,6 +8,11 @@ use safetensors::{Dtype, SafeTensors};
 use std::collections::HashMap;
 use std::{fs::File, ops::Range, path::Path};
 
+/// What may stand before a tensor's name.
+const STARTS: [&str; 3] = ["", "transformer.", "model."];
+/// Masks and rates that older checkpoints hold, and that transformers computes afresh.
+const BUFFERS: [&str; 3] = [".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq"];
+
 #[derive(Clone, Copy, Debug)]
 pub enum FloatType {
     F32,
@@ -58,9 +63,7 @@ impl Weights {
             SafeTensors::read_metadata(&file).context("not a whole safetensors file; fetch it again")?;
         let data = size_of::<u64>() + header;
         for (name, shape) in expected {
-            let Some(info) =
-                ["", "transformer.", "model."].iter().find_map(|start| stored.info(&format!("{start}{name}")))
-            else {
+            let Some(info) = STARTS.iter().find_map(|start| stored.info(&format!("{start}{name}"))) else {
                 continue;
             };
             ensure!(
@@ -73,6 +76,30 @@ impl Weights {
                 .insert(name.clone(), (FloatType::of(name, info.dtype)?, shape.clone(), self.files.len(), bytes));
         }
         self.files.push(file);
+        Ok(())
+    }
+
+    /// Refuses a checkpoint with more in it than the language model, whose predictions would not be its own.
+    pub fn check_all_used(&self) -> Result<()> {
+        for file in &self.files {
+            let stored = SafeTensors::deserialize(file)?;
+            for (name, tensor) in stored.iter() {
+                let is_used = STARTS.iter().any(|start| name.strip_prefix(start).is_some_and(|name| self.has(name)));
+                if is_used || BUFFERS.iter().any(|end| name.ends_with(end)) {
+                    continue;
+                }
+                ensure!(
+                    name == "lm_head.weight",
+                    "the tensor `{name}` is no part of the language model that config.json describes, and would be ignored. \
+                     Labels are read as words, never through a classifier's head; name the causal language model"
+                );
+                let embeddings = if self.has("wte.weight") { "wte.weight" } else { "embed_tokens.weight" };
+                ensure!(
+                    self.with(embeddings, |tied| tied.bytes == tensor.data()),
+                    "`{name}` differs from the embeddings to which config.json ties it; set `tie_word_embeddings` to false there"
+                );
+            }
+        }
         Ok(())
     }
 

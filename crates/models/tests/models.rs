@@ -89,7 +89,7 @@ fn a_folder_that_is_not_a_whole_model_is_refused_with_the_cause() {
         Tiny::default().write(&folder.path().join("model")).unwrap();
         let path = folder.path().join("model").join(file);
         fs::write(&path, damage(fs::read(&path).unwrap())).unwrap();
-        format!("{:#}", LocalModel::open("model", folder.path()).err().unwrap())
+        format!("{:#}", LocalModel::open("model", folder.path(), true).err().unwrap())
     };
     fn replace(bytes: Vec<u8>, from: &str, to: &str) -> Vec<u8> {
         String::from_utf8(bytes).unwrap().replace(from, to).into()
@@ -110,6 +110,51 @@ fn a_folder_that_is_not_a_whole_model_is_refused_with_the_cause() {
         refusal("model.safetensors", |bytes| bytes[..bytes.len() / 2].into()).contains("not a whole safetensors file")
     );
     assert!(refusal("tokenizer.json", |_| b"{}".into()).contains("not a tokenizer"));
+}
+
+#[test]
+fn a_sentencepiece_tokenizer_gives_the_ids_that_transformers_does() {
+    let folder = tempfile::tempdir().unwrap();
+    Tiny { architecture: "llama", ..Tiny::default() }.write(folder.path()).unwrap();
+    let (path, config) =
+        (folder.path().join("tokenizer.json"), Config::read(&folder.path().join("config.json")).unwrap());
+    fs::write(&path, include_str!("files/sentencepiece.json")).unwrap();
+    fs::write(&path, LocalModel::open(".", folder.path(), true).unwrap().tokenizer_file).unwrap();
+    let (tokenizer, task) = (Tokenizer::read(&path, &config).unwrap(), task("{text}?", ["a", "b"]));
+    let prompter = Prompter::new(&tokenizer, &task, 10, Answer::LastToken).unwrap();
+    // From `AutoTokenizer` in transformers 5.27, on the same file.
+    assert_eq!(prompter.encode("a  bab b", &[], &[]).unwrap().ids, [1, 7, 3, 8, 10, 8, 6]);
+    assert_eq!(prompter.labels, [[7], [8]]);
+}
+
+#[test]
+fn a_tensor_or_a_setting_that_changes_the_logits_is_never_passed_over() {
+    use prefixlab_models::tensor_file::{self, Array};
+    let folder = tempfile::tempdir().unwrap();
+    let with = |name: &str, change: f32| {
+        Tiny::default().write(folder.path()).unwrap();
+        let path = folder.path().join("model.safetensors");
+        let (mut arrays, _) = tensor_file::read::<()>(&fs::read(&path).unwrap()).unwrap();
+        let (_, Array { shape, values }) = arrays.iter().find(|it| it.0.ends_with("wte.weight")).unwrap();
+        let copy = Array { shape: shape.clone(), values: values.iter().map(|value| value + change).collect() };
+        arrays.insert(name.into(), copy);
+        fs::write(path, tensor_file::write(&arrays, &()).unwrap()).unwrap();
+        LocalModel::open(".", folder.path(), true).err().map(|error| format!("{error:#}"))
+    };
+    assert_eq!([with("lm_head.weight", 0.0), with("h.0.attn.bias", 1.0)], [None, None]);
+    assert!(with("lm_head.weight", 1.0).unwrap().contains("`tie_word_embeddings`"));
+    assert!(with("score.weight", 0.0).unwrap().contains("`score.weight` is no part"));
+
+    fs::write(folder.path().join("adapter_config.json"), r#"{"task_type": "SEQ_CLS"}"#).unwrap();
+    assert!(prefixlab_models::adapter::tensor_file(folder.path()).unwrap_err().to_string().contains("SEQ_CLS"));
+
+    Tiny { architecture: "llama", ..Tiny::default() }.write(folder.path()).unwrap();
+    let path = folder.path().join("config.json");
+    let mut json: serde_json::Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    json["rope_parameters"] = serde_json::json!({ "rope_type": "linear", "factor": 2.0 });
+    json["rope_scaling"] = serde_json::json!({ "type": "linear", "factor": 4.0 });
+    fs::write(&path, json.to_string()).unwrap();
+    assert_eq!(Config::read(&path).unwrap().rotary_rates[0], 0.25);
 }
 
 proptest! {

@@ -133,7 +133,12 @@ fn read(bytes: &[u8]) -> Result<Vec<Example>> {
     fs::write(&file, bytes)?;
     let sweep = Sweep::parse(Path::new("s.toml"), &format!("{HEAD}format = 'jsonl'\n[prefixes.standard]"))?;
     let keys = &sweep.tasks[0].variants[0].keys;
-    Ok(data::read(&[file.path().into()], keys, &mut Classes::new(&keys.labels))?.examples)
+    let mut examples = Vec::new();
+    data::for_each_example(&[file.path().into()], keys, &mut Classes::new(&keys.labels), |example| {
+        examples.push(example);
+        Ok(())
+    })?;
+    Ok(examples)
 }
 
 #[test]
@@ -209,6 +214,8 @@ fn mistakes_are_refused_with_their_line_and_a_remedy() {
     let cases = [
         ("[prefixes.standard]\nepocs = 1", "line 10: unknown key `epocs`; did you mean `epochs`?"),
         ("[prefixes.adversarial]\npgd_step = 1", "did you mean `pgd_steps`?"),
+        ("[prefixes.standard]\nweight_decay = 1", "unknown key `weight_decay`. The keys here are"),
+        ("[prefixes.standard]\n[attacks.textfooler]", "`textfooler` is not a method; set `method` to one of"),
         ("[prefixes.standard]\nonyl = 1", "did you mean `only`?"),
         ("[prefixes.mine]\nmehtod = 'file'", "line 10: unknown key `mehtod`; did you mean `method`?"),
         ("[prefixes.standart]", "line 9: `standart` is not a method; write `method = \"standard\"`"),
@@ -249,7 +256,7 @@ fn a_file_as_windows_saves_it_reads_like_a_clean_one() {
 
 #[test]
 fn a_bad_row_is_refused_with_its_line() {
-    let long = format!("{{\"text\": \"{}\"}}", "a".repeat(1 << 20));
+    let long = format!("{{\"text\": \"{}\"}}", "a".repeat((1 << 20) + 1));
     let cases: [(&[u8], &str); 6] = [
         (br#"{"text": "a", "label": "maybe"}"#, "unknown label \"maybe\""),
         (br#"{"sentence": "a", "label": "no"}"#, "no column `text`; the file has `sentence`, `label`"),

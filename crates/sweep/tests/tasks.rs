@@ -8,6 +8,7 @@ use prefixlab_data::table::Layout;
 use prefixlab_sweep::sweep::Sweep;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use std::collections::BTreeSet;
 use std::io::Write;
 use std::{fs, path::PathBuf};
 
@@ -18,6 +19,9 @@ const JSON_LINES: &str = r#"{"text": "a café, \"quoted\"", "label": "no"}
 {"label": "yes", "text": "two\nlines", "more": [1]}
 {"text": "unlabelled"}
 {"text": "plain", "label": "no"}"#;
+
+/// As `DataFrame.to_json` writes it by default.
+const PANDAS: &str = r#"{"text":{"0":"a café, \"quoted\"","1":"two\nlines","2":"unlabelled","3":"plain"},"label":{"0":0.0,"1":1.0,"2":null,"3":0.0}}"#;
 
 /// A data set whose files are those of a folder.
 struct Folder(PathBuf);
@@ -87,6 +91,15 @@ fn forms() -> Vec<(&'static str, Vec<u8>, &'static str)> {
         ("a.jsonl", JSON_LINES.into(), ""),
         ("a.json", JSON_LINES.replace("\"no\"", "0").into(), ""),
         ("a", format!("\u{feff}[\n{}\n]", JSON_LINES.replace("}\n", "},\n")).into(), ""),
+        ("a.csv", CSV.chars().map(|letter| letter as u8).collect(), "encoding = 'latin-1'"),
+        ("a.jsonl", JSON_LINES.replace("\"unlabelled\"", "\"NaN\", \"label\": NaN").into(), ""),
+        ("a.json", PANDAS.into(), ""),
+        (
+            "a.json",
+            format!("{{\"rows\": [{}], \"other\": [{{\"a\": 1}}]}}", JSON_LINES.replace("}\n", "},")).into(),
+            "",
+        ),
+        ("a.xlsx", include_bytes!("files/rows.xlsx").into(), ""),
         ("a.parquet", PARQUET.into(), ""),
     ]
 }
@@ -121,20 +134,22 @@ fn quotes_and_commas_are_plain_text_in_files_that_do_not_quote() {
 fn what_only_looks_like_a_row_a_header_or_a_label_is_not_taken_for_one() {
     assert_eq!(read("a.csv", "text,label\n\"Price:\n1,000\",1\nb,0", "").unwrap()[0].2, "Price:\n1,000");
     assert_eq!(read("a.csv", "label,text\n0,\"Price:\n1,000\"", "format = 'csv'").unwrap()[0].2, "Price:\n1,000");
+    assert_eq!(read("a.csv", "label,text\nno,\"a\nyes,b\nno,c\"\nno,d", "").unwrap()[0].2, "a\nyes,b\nno,c");
+    assert_eq!(read("a.csv", format!("page,text,label\n{},a,no", "x".repeat(3 << 20)), "").unwrap()[0].2, "a");
     let keys = "columns = { text = 1, label = 2 }\nlabels = { spam = 'spam', '*' = 'other' }";
     assert_eq!(read("a.csv", "text,label\na,\nb,ham", keys).unwrap(), [(2, 1, "b".into())]);
 
     let text = |row| if row == 5 { "Question?".into() } else { format!("i feel {row}") };
     let file = tempfile::Builder::new().suffix(".txt").tempfile().unwrap();
     fs::write(&file, (0..30).map(|row| format!("{};{}\n", text(row), row % 3 - 1)).collect::<String>()).unwrap();
-    let columns = guess::columns(file.path(), &Layout::default()).unwrap();
+    let columns = guess::columns(file.path(), &Layout::default(), &[]).unwrap();
     assert!(columns.names.is_empty());
-    assert!(guess::labels(&[file.path()], &Layout::default(), &columns).unwrap().keys().eq(["-1", "0", "1"]));
+    assert!(guess::labels(&[file.path().into()], &columns).unwrap().keys().eq(["-1", "0", "1"]));
 }
 
 #[test]
 fn what_would_be_misread_is_refused_with_its_place_and_a_remedy() {
-    let long = format!("text,label\na,no\n\"{}", "a\n".repeat(1 << 20));
+    let long = format!("text,label\na,no\n\"{}\",no", "a\n".repeat(1 << 20));
     let cases: [(&str, &[u8], &str, &[&str]); 18] = [
         ("a.csv", b"text,label\n\"a,no\nb,yes\nthe \"best\" one,no", "", &["line 2", "not closed"]),
         ("a.csv", b"text,label\na,no\n\"b,yes\nc,no\n", "", &["line 3", "not closed"]),
@@ -152,7 +167,7 @@ fn what_would_be_misread_is_refused_with_its_place_and_a_remedy() {
         ("a.csv", b"text,label\na,-1", "", &["no row of", "has a label"]),
         ("a.csv", b"text,label\r\na,no\r\n\r\ncaf\xe9,no", "", &["line 4", "not UTF-8", "encoding = "]),
         ("a.csv", b"label,text\nno,a\nno,a\nyes,b, c", "", &["line 4", "3 cells", "put quotes"]),
-        ("a.csv", b"label,text\nno,\"a\nyes,b\nno,c\"\nno,d", "", &["line 2", "quote in this row is not closed"]),
+        ("a.csv", b"text,label\na,0\nb,\"0,1\"", "", &["line 3", "multi-label"]),
         ("a.csv", b"text,label\na,1\nb,2", "", &["line 3", "unknown label \"2\"", "labels = {"]),
         ("a.csv", b"text,label\na,1\nb,1", "", &["none is 0"]),
         ("a.csv", b"text,text,label\na,b,no", "", &["two columns have the same name"]),
@@ -164,7 +179,7 @@ fn what_would_be_misread_is_refused_with_its_place_and_a_remedy() {
         let error = format!("{:#}", read(name, bytes, keys).unwrap_err());
         assert!(expected.iter().all(|part| error.contains(part)), "{expected:?}: {error}");
     }
-    assert!(format!("{:#}", load(&[], "test = '/dev/zero'", false).err().unwrap()).contains("limit of 1 MiB"));
+    assert!(format!("{:#}", load(&[], "test = '/dev/zero'", false).err().unwrap()).contains("limit of 64 MiB"));
 }
 
 #[test]
@@ -211,13 +226,52 @@ fn a_data_sets_splits_are_found_among_its_files() {
     }
 }
 
+#[test]
+fn a_data_sets_card_decides_its_splits() {
+    let card = "---\nconfigs:\n- config_name: mnli\n  data_files:\n  - split: train\n    path: mnli/part-*\n  - split: validation_matched\n    \
+                path: mnli/matched.csv\n  - split: validation_mismatched\n    path: mnli/unused.csv\n- config_name: rte\n  data_dir: rte\n---\n";
+    let rows = (0..50).map(|row| format!("text {row},{}\n", row % 2)).collect::<String>();
+    let rows = format!("text,label\n{rows}");
+    let names = ["mnli/part-0.csv", "mnli/matched.csv", "mnli/unused.csv", "rte/test.en.csv", "rte/test.de.csv"];
+    let files: Vec<_> =
+        names.iter().map(|&name| (name, rows.as_bytes())).chain([("README.md", card.as_bytes())]).collect();
+    let splits = load(&files, "dataset = 'a/b'\nsubset = 'mnli'", true).unwrap();
+    assert_eq!(
+        (splits.train.unwrap().name(), splits.dev.unwrap().name()),
+        ("a/b/mnli/part-0.csv", "a/b/mnli/matched.csv")
+    );
+    for (keys, expected) in [("", "mnli, rte"), ("subset = 'rte'", "several files could be the split `test`")] {
+        let error = load(&files, &format!("dataset = 'a/b'\n{keys}"), false).err().unwrap().to_string();
+        assert!(error.contains(expected), "{error}");
+    }
+}
+
+#[test]
+fn a_files_classes_go_all_by_name_or_all_by_number() {
+    // Written by pyarrow with Brotli. It stores 0, 1, 0 under the class names "1" and "2".
+    let classes = |labels: &str| {
+        let rows = read("a.parquet", include_bytes!("files/numbered.parquet"), &format!("labels = {labels}"))?;
+        anyhow::Ok(rows.into_iter().map(|row| row.1).collect::<Vec<_>>())
+    };
+    for labels in ["{ 0 = 'bad', 1 = 'good' }", "{ 1 = 'bad', 2 = 'good' }", "['bad', 'good']"] {
+        assert_eq!(classes(labels).unwrap(), [0, 1, 0], "{labels}");
+    }
+    assert!(format!("{:#}", classes("{ 0 = 'bad', 1 = 'fair', 2 = 'good' }").unwrap_err()).contains("fits both"));
+}
+
+/// The texts of the training, dev and test rows of a file that has these rows.
+fn sides(rows: &[u16], keys: &str) -> [BTreeSet<String>; 3] {
+    let file = format!("text,label\n{}", rows.iter().map(|row| format!("{row},{}\n", row % 2)).collect::<String>());
+    let Splits { train, dev, test, .. } =
+        load(&[("a.csv", file.as_bytes())], &format!("train = 'a.csv'\n{keys}"), true).unwrap();
+    [train.unwrap(), dev.unwrap(), test].map(|split| split.examples.into_iter().map(|it| it.text).collect())
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
     fn any_text_survives_every_format(texts in prop::collection::vec("(\\PC|[\n\t\",;]){1,20}", 1..5), separator in prop::sample::select(&b",;\t"[..])) {
-        // Such a cell can equally be two rows of a file that does not quote, as most with tabs do not.
-        prop_assume!(separator != b'\t' || !texts.iter().any(|text| text.contains('\t') && text.contains('\n')));
         let mut writer = csv::WriterBuilder::new().delimiter(separator).from_writer(Vec::new());
         [["text", "label"]].into_iter().chain(texts.iter().map(|text| [text, "yes"])).for_each(|row| writer.write_record(row).unwrap());
         let objects: Vec<_> = texts.iter().map(|text| serde_json::json!({ "text": text, "label": "yes" })).collect();
@@ -226,6 +280,17 @@ proptest! {
             let rows = read(name, bytes, "").map_err(|error| TestCaseError::fail(format!("{error:#}")))?;
             prop_assert!(rows.iter().map(|row| &row.2).eq(&texts), "{name}: {rows:?}");
         }
+    }
+
+    #[test]
+    fn deleting_adding_or_reordering_rows_moves_no_other(order in Just((0..200).collect::<Vec<u16>>()).prop_shuffle()) {
+        let all: Vec<_> = (0..200).collect();
+        let rest: BTreeSet<_> = order[20..].iter().map(u16::to_string).collect();
+        prop_assert_eq!(sides(&order[20..], ""), sides(&all, "").map(|side| &side & &rest));
+        let sampled = "rows = { train = 30, test = 10 }";
+        prop_assert_eq!(sides(&order, sampled), sides(&all, sampled));
+        // A row that leaves a sample makes room for one other.
+        prop_assert!(sides(&order[1..], sampled).iter().zip(sides(&all, sampled)).all(|(now, before)| (now - &before).len() <= 1));
     }
 
     #[test]
@@ -239,10 +304,10 @@ proptest! {
         bytes.truncate(cut.map_or(bytes.len(), |cut| cut.index(bytes.len())));
         if let Err(error) = read(name, &bytes, keys) {
             let error = format!("{error:#}");
-            prop_assert!(error.contains(&format!("/{name}")) || error.contains("say what each stands for"), "{}", error);
+            prop_assert!(error.contains(&format!("/{name}")) || error.contains(&format!("no row of {name} ")) || error.contains("say what each stands for"), "{}", error);
         }
         let file = tempfile::Builder::new().suffix(name).tempfile().unwrap();
         fs::write(&file, bytes).unwrap();
-        let _ = guess::columns(file.path(), &Layout::default()).map(|columns| guess::labels(&[file.path()], &Layout::default(), &columns));
+        let _ = guess::columns(file.path(), &Layout::default(), &[]).map(|columns| guess::labels(&[file.path().into()], &columns));
     }
 }

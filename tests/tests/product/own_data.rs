@@ -1,6 +1,6 @@
 //! From a user's file or a hub data set to results.
 
-use super::{EVERYTHING, QUICK};
+use super::{EVERYTHING, QUICK, reading::rows_shown};
 use prefixlab_models::tiny::{self, LABELS, Tiny};
 use prefixlab_tests::Project;
 use prefixlab_tests::http::Service;
@@ -22,13 +22,10 @@ fn init_shows_what_it_understood_and_writes_a_sweep_that_runs() {
     project.write("data/My reviews.csv", format!("Export of March\r\n\r\nId;Mood;What they wrote\r\n{rows}"));
     let printed = Project::output(project.command("init --model model --data").arg("data/My reviews.csv"));
     assert!(printed.err.contains("label is `Mood`; text is `What they wrote`; not used: Id"), "{}", printed.err);
-    for expected in [
-        "test: 24 rows of data/My reviews.csv: Bad one 12, good 12",
-        "characters in a text",
-        "Is this Bad one or good?",
-    ] {
+    for expected in ["rows of data/My reviews.csv: Bad one ", "characters in a text", "Is this Bad one or good?"] {
         assert!(printed.out.contains(expected), "{}", printed.out);
     }
+    assert_eq!(rows_shown(&printed.out), 120);
     assert!(project.expect(0, "run sweep.toml --threads 1").out.contains("Accuracy in %: sweep, model, my-reviews"));
     assert!(project.expect(2, "init").err.contains("sweep.toml exists"));
 

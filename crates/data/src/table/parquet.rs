@@ -1,7 +1,7 @@
 //! Parquet, with the class names that Hugging Face's `datasets` keeps in it.
 
 use super::{Each, Field, Row};
-use crate::text::{self, MAX_ROW_BYTES, TOO_LONG};
+use crate::text;
 use anyhow::{Context, Result, anyhow, ensure};
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::Field as ParquetField;
@@ -40,9 +40,7 @@ pub fn for_each_row(path: &Path, each: Each) -> Result<()> {
             .iter()
             .map(|field| field.is_primitive().then(|| plain.next()).flatten().unwrap_or(Ok(Field::Nested)))
             .collect::<Result<_>>();
-        let flow = cells.and_then(|cells| {
-            each(&mut Row { names: names.clone(), cells, class_names: &class_names, separator: None })
-        });
+        let flow = cells.and_then(|cells| each(&mut Row { names: names.clone(), cells, class_names: &class_names }));
         if flow.with_context(|| format!("{}, row {number}", path.display()))?.is_break() {
             break;
         }
@@ -70,7 +68,6 @@ fn cell(field: ParquetField) -> Result<Field> {
         | ParquetField::Double(_) => field.to_string(),
         _ => return Ok(Field::Nested),
     };
-    ensure!(text.len() <= MAX_ROW_BYTES, TOO_LONG);
     Ok(Field::Text(text))
 }
 

@@ -30,7 +30,7 @@ fn ids_logits_and_tuning_losses_match_transformers() {
         return;
     };
     let expected: Value = serde_json::from_slice(&expected).unwrap();
-    let local = LocalModel::open("openai-community/gpt2-medium", Path::new("")).unwrap();
+    let local = LocalModel::open("openai-community/gpt2-medium", Path::new(""), true).unwrap();
     let weights = local.facts().weights[0];
 
     let gpu = gpu::Gpu::take();

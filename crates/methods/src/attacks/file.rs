@@ -1,11 +1,10 @@
 //! Attacked texts that the user has made elsewhere.
 
 use super::{Access, Attack, Attacker, Request, change};
-use crate::planning::setting::{Split, TaskData};
 use crate::prelude::*;
 use prefixlab_core::plan::Role;
-use prefixlab_data::labels::Classes;
-use std::{collections::HashMap, path::Path};
+use prefixlab_data::attacked::{self, Clean};
+use std::collections::HashMap;
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct File {
@@ -13,10 +12,12 @@ pub struct File {
     path: String,
     /// The same for the dev rows. Without it the attack has no say in a step size.
     dev_path: Option<String>,
-    /// For each shard, its rows with their attacked texts.
     #[schemars(skip)]
-    texts: Option<Vec<Artifact<Vec<(u32, String)>>>>,
+    texts: Option<Vec<Artifact<Shard>>>,
 }
+
+/// Its rows' numbers, with their attacked texts.
+type Shard = Vec<(u32, String)>;
 
 impl Attack for File {
     fn version(&self) -> u32 {
@@ -43,7 +44,10 @@ impl Attack for File {
         // Only the content is part of the job, so that a file may move.
         let (test, dev, data) = (std::mem::take(&mut self.path), self.dev_path.take(), site.setting.data);
         let Some(path) = (if rows.role == Role::Dev { dev } else { Some(test) }) else { return Ok(false) };
-        let attacked = site.file("attack", &path, |_, path| read_texts(path, data, rows.split))?;
+        let (split, needed) = (rows.split, rows.shards.concat());
+        let clean =
+            Clean { name: &split.name, rows_in_file: split.rows_in_file, sample: &split.examples, attacked: &needed };
+        let attacked = site.file("attack", &path, |_, path| attacked::read(path, data.keys, &clean))?;
         let texts = |shard: &Vec<&Example>| shard.iter().map(|it| (it.row, attacked[&it.row].clone())).collect();
         self.texts = Some(rows.shards.iter().map(|shard| site.graph.upload(&texts(shard))).collect());
         Ok(true)
@@ -60,33 +64,4 @@ impl Attack for File {
     fn is_given(&self) -> bool {
         true
     }
-}
-
-/// By row, from a file that follows the clean one row by row.
-fn read_texts(path: &Path, data: &TaskData, split: &Split) -> Result<HashMap<u32, String>> {
-    let keys = data.keys;
-    let attacked = prefixlab_data::read(&[path.into()], keys, &mut Classes::new(&keys.labels))?;
-    let (file, clean_file) = (path.display(), &split.name);
-    let remedy = "it must hold every clean row, in the same order, changed or not";
-    ensure!(
-        attacked.in_files == split.rows_in_file,
-        "{file} has {} rows, but {clean_file} has {}; {remedy}",
-        attacked.in_files,
-        split.rows_in_file
-    );
-    let attacked: HashMap<_, _> = attacked.examples.into_iter().map(|example| (example.row, example)).collect();
-    for clean in &split.examples {
-        let row = attacked
-            .get(&clean.row)
-            .with_context(|| format!("{file}, row {}: it has no label; {remedy}", clean.row))?;
-        let same_context = row.others.iter().zip(&clean.others).all(|(a, b)| a.trim() == b.trim());
-        ensure!(
-            row.label == clean.label,
-            "{file}, row {}: the label differs from that in {clean_file}; {remedy}",
-            row.row
-        );
-        let field = &data.task.template.fields()[0];
-        ensure!(same_context, "{file}, row {}: only `{field}` may differ from {clean_file}", row.row);
-    }
-    Ok(attacked.into_iter().map(|(row, example)| (row, example.text)).collect())
 }

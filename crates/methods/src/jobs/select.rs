@@ -20,7 +20,7 @@ impl Job for Select {
     fn run(&self, cx: &Context) -> Result<()> {
         let accuracies = self.variants.iter().map(|seeds| seeds.iter().map(|(_, it)| cx.read(it)).try_collect());
         let accuracies: Vec<Vec<f64>> = accuracies.try_collect()?;
-        let choice = first_best(accuracies.iter().map(|seeds| mean(seeds)).enumerate());
+        let choice = first_best(accuracies.iter().map(mean).enumerate());
         cx.records.borrow_mut().choice = Some(choice);
         for (seed, (chosen, _)) in self.variants.get(choice).into_iter().flatten().enumerate() {
             cx.write_bytes(prefix(seed), cx.bytes(chosen)?);

@@ -11,7 +11,7 @@ use serde::Serialize;
 use std::path::{Path, PathBuf};
 use std::{any::Any, collections::HashMap};
 
-const MAX_NODES: usize = 1_000_000;
+pub const MAX_NODES: usize = 1_000_000;
 
 #[derive(Default)]
 pub struct Graph {
@@ -77,10 +77,6 @@ impl Graph {
     /// Puts a file on record, under its name in the sweep.
     pub fn read_from(&mut self, kind: &str, path: &Path) -> Result<()> {
         let name = path.strip_prefix(&self.folder).unwrap_or(path).display().to_string();
-        self.record(kind, name, path)
-    }
-
-    pub fn record(&mut self, kind: &str, name: String, path: &Path) -> Result<()> {
         if !self.plan.sources.iter().any(|source| source.name == name) {
             let hash = Digest::of_file(path).with_context(|| format!("cannot read {}", path.display()))?;
             self.plan.sources.push(Source { kind: kind.into(), name, hash });

@@ -19,6 +19,7 @@ use std::path::{Path, PathBuf, absolute};
 use std::{fs, iter::once};
 
 const MAX_BYTES: u64 = 256 << 20;
+const SCRIPTS: [&str; 7] = ["py", "sh", "js", "rb", "pl", "jl", "R"];
 const MAX_FILES: usize = 1000;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -69,6 +70,15 @@ impl Program {
                     path.display()
                 );
                 program.hashes.extend(which::which(&word).ok().map(|path| hash(&path)).transpose()?);
+            } else {
+                // The program runs in a folder that holds only what travels, so it could not find such a script.
+                let is_script = Path::new(name).extension().is_some_and(|end| SCRIPTS.iter().any(|it| end == *it));
+                let is_first = command[1..index].iter().all(|word| word.starts_with('-') || word == "run");
+                ensure!(
+                    !(is_script && is_first && option.is_empty() && !name.contains(' ') && !name.starts_with('/')),
+                    "there is no script {} (paths are relative to the sweep file)",
+                    path.display()
+                );
             }
             program.command.push(word);
         }

@@ -34,7 +34,9 @@ pub fn config(name: &str, json: &Value) -> Result<Config> {
         keys.hidden_act.as_deref().is_none_or(|name| ["silu", "swish"].contains(&name)),
         "only a SiLU gate is supported"
     );
-    ensure!(keys.use_sliding_window != Some(true), "sliding-window attention is not supported");
+    let has_windows =
+        json["layer_types"].as_array().is_some_and(|kinds| kinds.iter().any(|kind| kind != "full_attention"));
+    ensure!(keys.use_sliding_window != Some(true) && !has_windows, "sliding-window attention is not supported");
     let (heads, attention_bias) = (keys.num_attention_heads, keys.attention_bias.unwrap_or(false));
     let usual_width = if name == "qwen3" { Some(128) } else { keys.hidden_size.checked_div(heads) };
     let head_dim =
@@ -63,11 +65,15 @@ pub fn config(name: &str, json: &Value) -> Result<Config> {
     })
 }
 
-/// transformers 5 keeps all the settings in `rope_parameters`. Earlier ones have `rope_theta` and `rope_scaling`.
+/// transformers 5 keeps all the settings in `rope_parameters`. Earlier ones have `rope_theta` and `rope_scaling`,
+/// and that replaces the whole of `rope_parameters` where a file has both.
 fn rotary_rates(json: &Value, head_dim: usize) -> Result<Vec<f32>> {
-    let setting = |key: &str| {
-        [&json["rope_parameters"][key], &json["rope_scaling"][key], &json[key]].into_iter().find(|it| !it.is_null())
+    let group = if json["rope_scaling"].as_object().is_some_and(|it| !it.is_empty()) {
+        "rope_scaling"
+    } else {
+        "rope_parameters"
     };
+    let setting = |key: &str| [&json[group][key], &json[key]].into_iter().find(|it| !it.is_null());
     let number = |key| {
         setting(key)
             .and_then(Value::as_f64)

@@ -31,6 +31,8 @@ pub struct Planned {
     /// The artifacts that the plan reads, apart from the models' files.
     pub uploads: HashMap<Digest, Vec<u8>>,
     pub warnings: Vec<String>,
+    /// What was read of each task, as lines for a user.
+    pub tasks: Vec<String>,
 }
 
 /// `open_models` is called once the data has been read, so that a slip there does not wait for a download.
@@ -41,11 +43,17 @@ pub fn plan<'m>(
     open_models: impl FnOnce() -> Result<Vec<&'m dyn ModelFiles>>,
 ) -> Result<Planned> {
     let (mut graph, mut tasks, mut given) = (Graph::default(), Vec::new(), Vec::new());
+    let mut described = Vec::new();
     (graph.plan.sweep, graph.plan.precision, graph.folder) = (sweep.name.clone(), sweep.precision, sweep.locate(""));
     for (table, &data_seed) in iproduct!(&sweep.tasks, &sweep.data_seeds) {
         for variant in &table.variants {
-            let data = read_task(&mut graph, sweep, &table.name, variant, data_seed, hub);
-            tasks.push((&table.only, data.with_context(|| table.place.clone())?));
+            let splits = Splits::read(&variant.keys, &graph.folder, data_seed, sweep.needs_dev_rows(), hub);
+            let splits = splits.with_context(|| table.place.clone())?;
+            if data_seed == sweep.data_seeds[0] {
+                described.push(format!("task {} {}", table.name, variant.label).trim().into());
+                described.extend(splits.describe(&variant.keys.task()).iter().map(|line| format!("  {line}")));
+            }
+            tasks.push((&table.only, add_task(&mut graph, sweep, &table.name, variant, data_seed, splits)));
         }
     }
     for (model, (only, data)) in iproduct!(open_models()?, &tasks) {
@@ -63,32 +71,34 @@ pub fn plan<'m>(
     plan.sources = plan.sources.into_iter().unique().collect();
     let needed = plan.artifacts();
     uploads.retain(|digest, _| needed.contains(digest));
-    Ok(Planned { plan, uploads, warnings: warnings.into_iter().unique().collect() })
+    Ok(Planned { plan, uploads, warnings: warnings.into_iter().unique().collect(), tasks: described })
 }
 
-fn read_task<'a>(
+fn add_task<'a>(
     graph: &mut Graph,
     sweep: &Sweep,
     name: &'a str,
     variant: &'a Variant<TaskKeys>,
     data_seed: u64,
-    hub: &dyn Hub,
-) -> Result<TaskData<'a>> {
+    Splits { train, dev, test, warnings }: Splits,
+) -> TaskData<'a> {
     let (keys, task) = (&variant.keys, variant.keys.task());
-    let Splits { train, dev, test, warnings } =
-        Splits::read(keys, &graph.folder, data_seed, sweep.needs_dev_rows(), hub)?;
     graph.warnings.extend(warnings);
-    let mut upload = |split: splits::Split| -> Result<Split> {
-        split.files.iter().try_for_each(|(name, path)| graph.record("data", name.clone(), path))?;
+    let mut upload = |split: splits::Split| {
+        graph.plan.sources.extend(split.files.iter().map(|(name, hash)| Source {
+            kind: "data".into(),
+            name: name.clone(),
+            hash: *hash,
+        }));
         let (name, whole, lengths) =
             (split.name().into(), graph.upload(&split.examples), Lengths::of(&task, &split.examples));
-        Ok(Split { name, rows_in_file: split.rows_in_file, examples: split.examples, whole, lengths })
+        Split { name, rows_in_file: split.rows_in_file, examples: split.examples, whole, lengths }
     };
-    let (train, dev, test) = (train.map(&mut upload).transpose()?, dev.map(&mut upload).transpose()?, upload(test)?);
+    let (train, dev, test) = (train.map(&mut upload), dev.map(&mut upload), upload(test));
     let seed_label = if sweep.data_seeds.len() > 1 { format!("data_seed={data_seed}") } else { String::new() };
     let description =
         Description::default().with_part("task", &variant.label, keys).with_part("data_seed", &seed_label, &data_seed);
-    Ok(TaskData { name, keys, task, data_seed, description, train, dev, test })
+    TaskData { name, keys, task, data_seed, description, train, dev, test }
 }
 
 fn sources(model: &ModelFacts) -> impl Iterator<Item = Source> {

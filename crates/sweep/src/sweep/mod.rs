@@ -14,6 +14,7 @@ use prefixlab_core::training::DEFAULT_LENGTH;
 use prefixlab_core::values::Count;
 use prefixlab_methods::defences::step_size::StepSize;
 use prefixlab_methods::keys::{self, Keys, Source};
+use prefixlab_methods::planning::graph::MAX_NODES;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use std::path::{Path, PathBuf};
@@ -58,7 +59,7 @@ pub struct Variant<T> {
 }
 
 /// Narrows a table to some of the sweep. An empty list admits everything.
-#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[derive(Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Only {
     model: Vec<String>,
@@ -185,10 +186,24 @@ impl Sweep {
         if let Some(table) = self.defences.iter().find(|table| table.name == UNDEFENDED) {
             bail!("{}: `{UNDEFENDED}` is always in a sweep; remove or rename this table", table.place);
         }
+        if self.least_jobs() > MAX_NODES {
+            bail!("{file}: the sweep has more than {MAX_NODES} jobs; shorten its lists, or split it into several");
+        }
         self.tasks.iter().try_for_each(|table| self.check_only(table))?;
         self.prefixes.iter().try_for_each(|prefix| self.check_only(&prefix.table))?;
         self.attacks.iter().try_for_each(|table| self.check_only(table))?;
         self.defences.iter().try_for_each(|table| self.check_only(table))
+    }
+
+    /// By multiplying, so that too many are refused before any is planned. Tables with `only` are left to the planner.
+    fn least_jobs(&self) -> usize {
+        fn variants<'a, T: 'a>(tables: impl IntoIterator<Item = &'a Table<T>>) -> usize {
+            tables.into_iter().filter(|table| table.only == Only::default()).map(|table| table.variants.len()).sum()
+        }
+        let cells = (1 + variants(&self.attacks)).saturating_mul(1 + variants(&self.defences));
+        let (tasks, prefixes) = (variants(&self.tasks), variants(self.prefixes.iter().map(|prefix| &prefix.table)));
+        let axes = [self.models.len(), self.seeds.len(), self.data_seeds.len(), tasks, prefixes];
+        axes.into_iter().fold(cells.saturating_add(1), usize::saturating_mul)
     }
 
     /// A misspelt name in `only` would otherwise drop the table without a word.
