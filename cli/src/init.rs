@@ -142,7 +142,7 @@ fn labelled_splits(data: &Path, options: &InitOptions) -> Result<([Option<PathBu
         .map(|(field, column)| (field.as_deref().unwrap_or("text").into(), column.clone()))
         .collect_vec();
     let guess_at = |pattern: &Path| guess::columns(&files_of(pattern)?[0], &layout, &given);
-    let mut files = siblings::find(data, |file| guess_at(file).is_ok())?;
+    let mut files = siblings::find(data, |file| guess_at(file).is_err_and(|error| error.is::<Unlabelled>()))?;
     let guess = guess_at(files.iter().flatten().next().map_or(data, PathBuf::as_path))?;
     // A benchmark's test file often has no labels.
     let why_not = |file: &PathBuf| files_of(file).and_then(|files| guess::labels(&files, &guess)).err();

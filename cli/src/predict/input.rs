@@ -51,11 +51,11 @@ impl RowReader {
         names.extend(self.fields.iter().filter(|&field| self.columns.iter().all(|it| it.0 != *field)).cloned());
         let fallback = if self.is_the_tasks || !self.columns.is_empty() { FileFormat::Lines } else { FileFormat::Text };
         let wanted = Wanted { names, is_label: &is_label, fallback };
+        let name = self.file.as_deref().unwrap_or(Path::new("standard input"));
         match &self.file {
             Some(file) => table::for_each_row(file, &self.layout, &wanted, &mut each)?,
-            None => table::for_each_piped_row(&self.layout, &wanted, &mut each)?,
+            None => table::for_each_piped_row(name, std::io::stdin(), &self.layout, &wanted, &mut each)?,
         }
-        let name = self.file.as_deref().unwrap_or(Path::new(table::STANDARD_INPUT));
         picker.map_or(Ok(()), |picker| picker.finish(name))
     }
 

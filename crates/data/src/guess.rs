@@ -178,8 +178,8 @@ impl Sample {
             .or_else(|| LABEL_NAMES.iter().filter_map(|name| self.named(name)).find(is_free));
         ensure!(
             !is_hunch || self.starts_with_labels(),
-            "it has no separator, and the first words of its lines do not look like labels. If each file holds one class, name \
-             their folder. If they are labels, pass --format lines"
+            Unlabelled("it has no separator, and the first words of its lines do not look like labels. If each file holds one class, name \
+             their folder. If they are labels, pass --format lines".into())
         );
         if texts.is_empty() {
             texts = self.texts((0..width).filter(|&column| Some(column) != label).collect(), label)?;
@@ -221,10 +221,12 @@ impl Sample {
                 && 4 * self.values(column) > self.rows.len().max(4)
                 && label.is_none_or(|label| !self.says_the_same(column, label))
         };
-        let longest = columns.iter().copied().max_by_key(|&column| self.cells(column).map(str::len).sum::<usize>());
+        let worded =
+            columns.iter().copied().filter(|&column| self.mostly(column, |cell| cell.contains(char::is_alphabetic)));
+        let longest = worded.max_by_key(|&column| self.cells(column).map(str::len).sum::<usize>());
         let main = TEXT_NAMES.iter().filter_map(|name| self.named(name)).find(|it| columns.contains(it)).or(longest);
         let main =
-            main.context("it has no column of texts beside one of labels; name its separator with --separator")?;
+            main.with_context(|| Unlabelled("it has no column of texts beside one of labels; name them with --column, or its separator with --separator".into()))?;
         let texts = columns.into_iter().filter(|&column| column == main || is_text(column)).collect_vec();
         ensure!(
             texts.len() <= 2,
@@ -249,7 +251,7 @@ impl Sample {
             {
                 bail!(MULTI_LABEL)
             }
-            [] => bail!("no column looks like labels; give a labelled file, or {remedy}"),
+            [] => bail!(Unlabelled(format!("no column looks like labels; give a labelled file, or {remedy}"))),
             _ if fitting.iter().all(|&it| self.mostly(it, |cell| ["0", "1"].contains(&cell))) => {
                 bail!(
                     "the columns {} each hold 0 or 1, and multi-label data is not supported; {remedy}",
@@ -263,7 +265,7 @@ impl Sample {
 
 /// Each value of the label column in these files, in order, with a word for it.
 pub fn labels(paths: &[PathBuf], guess: &Guess) -> Result<IndexMap<String, String>> {
-    let mut found = IndexMap::new();
+    let (mut found, mut rows) = (IndexMap::new(), 0);
     for path in paths {
         let mut picker = Picker::new(guess.columns.clone(), guess.layout.header);
         table::for_each_row(
@@ -273,6 +275,7 @@ pub fn labels(paths: &[PathBuf], guess: &Guess) -> Result<IndexMap<String, Strin
             &mut |row| {
                 if let Some(cells) = picker.pick(row, &|_| false)? {
                     ensure!(!is_score(cells[0].trim()), REGRESSION);
+                    rows += 1;
                     let plain = plain_value(&cells[0]);
                     let name = plain.parse().ok().and_then(|number: usize| picker.class_names(row).get(number));
                     let own = || if plain.parse::<i64>().is_ok() { plain.clone() } else { cells[0].trim().into() };
@@ -288,9 +291,13 @@ pub fn labels(paths: &[PathBuf], guess: &Guess) -> Result<IndexMap<String, Strin
         picker.finish(path)?;
     }
     let is_label = |part: &str| part.parse::<u16>().is_ok() || found.contains_key(&plain_value(part));
-    if let Some(list) = found.values().find(|value| is_list(value, is_label)) {
+    // One name may well be made of two others, but not several.
+    let mut spaced = found.values().filter(|value| is_list(&value.replace(' ', ","), is_label));
+    if let Some(list) = found.values().find(|value| is_list(value, is_label)).or_else(|| spaced.nth(2)) {
         bail!("{}, the label \"{list:.60}\": {MULTI_LABEL}", paths[0].display());
     }
+    let are_counts = found.len() > (rows / 2).max(20) && found.keys().all(|value| value.parse::<i64>().is_ok());
+    ensure!(!are_counts, "{}: {REGRESSION}", paths[0].display());
     // −1 is a class, and not the lack of one, beside one other value or on a scale around 0.
     let has = |number: &str| found.get(number).is_some_and(|value| value == number);
     let is_class = has("-1") && (found.len() == 2 || has("-2") || (found.len() == 3 && has("0") && has("1")));
@@ -309,7 +316,10 @@ pub fn labels(paths: &[PathBuf], guess: &Guess) -> Result<IndexMap<String, Strin
     let are_numbers = found.values().all(|value| value.parse::<i64>().is_ok());
     let word = |(place, value): (usize, &String)| match are_numbers && listed.len() == found.len() {
         true => (value.clone(), listed[place].to_string()),
-        false => (value.clone(), value.trim_start_matches("__label__").replace('_', " ").trim().into()),
+        false => (
+            value.clone(),
+            value.trim_start_matches("__label__").replace('_', " ").trim_matches([' ', '[', ']', '\'', '"']).into(),
+        ),
     };
     Ok(found.values().enumerate().map(word).collect())
 }

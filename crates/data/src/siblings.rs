@@ -28,8 +28,8 @@ fn hex_like(word: &str) -> bool {
     word.chars().all(|c| c.is_ascii_hexdigit())
 }
 
-/// Each is a file, a pattern of files, or a folder of classes. `is_labelled` says whether a file is a task by itself.
-pub fn find(data: &Path, is_labelled: impl Fn(&Path) -> bool) -> Result<[Option<PathBuf>; 3]> {
+/// Each is a file, a pattern of files, or a folder of classes. `is_unlabelled` says whether a file holds only texts.
+pub fn find(data: &Path, is_unlabelled: impl Fn(&Path) -> bool) -> Result<[Option<PathBuf>; 3]> {
     let mut found: [Option<PathBuf>; 3] = Default::default();
     let folder = if data.is_dir() { data.into() } else { data.parent().unwrap_or(data).join(".") };
     let entries = std::fs::read_dir(&folder).with_context(|| format!("cannot open {}", data.display()))?;
@@ -56,7 +56,7 @@ pub fn find(data: &Path, is_labelled: impl Fn(&Path) -> bool) -> Result<[Option<
     let Some((own, pattern)) = split_of(named) else {
         let has_folders = all.iter().filter(|it| it.is_dir()).count() >= 2;
         let is_classes =
-            data.is_dir() && format_by_name(named).is_none() && all.len() >= 2 && (has_folders || !is_labelled(named));
+            data.is_dir() && all.len() >= 2 && (has_folders && format_by_name(named).is_none() || is_unlabelled(named));
         let shards = all
             .iter()
             .filter(|it| data.is_dir() && it.is_file() && without_digits(it) == without_digits(named))

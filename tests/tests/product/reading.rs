@@ -39,7 +39,14 @@ fn init_finds_the_task_in_each_layout() {
     for (file, seed) in [("train-00000-of-00002", 1), ("train-00001-of-00002", 2), ("test-00000-of-00001", 3)] {
         project.write_rows(&format!("shards/{file}.jsonl"), &prefixlab_models::tiny::reviews(30, seed));
     }
+    for class in ["bad", "good"] {
+        project.write(
+            &format!("tables/{class}.csv"),
+            format!("text\n{}", (0..15).map(|row| format!("\"{class}, {row}\"\n")).join("")),
+        );
+    }
     for (data, rows, expected) in [
+        ("tables", Some(30), "labels = [\"bad\", \"good\"]"),
         (
             "mrpc-pairs/train.tsv",
             None,
@@ -69,7 +76,16 @@ fn init_names_what_it_cannot_tell_and_takes_the_answer_as_a_flag() {
     project.write("scores.csv", format!("text,label\n{}", rows(|row| format!("text {row},{}.5", row % 4))));
     project.write("two.csv", format!("text,shop,stars\n{}", rows(|row| format!("text {row},{},{}", row % 3, row % 5))));
     project.write("prose.txt", rows(|row| format!("{} film number {row}", ["The", "This"][row % 2])));
+    project.write("prices.csv", format!("text,target\n{}", rows(|row| format!("text {row},{}", 7 * row))));
+    project.write("dates.csv", format!("date,label\n{}", rows(|row| format!("2024-01-{row},{}", row % 2))));
+    project.write(
+        "tags.csv",
+        format!("text,labels\n{}", rows(|row| format!("text {row},{}", ["a", "b", "c", "a b", "b c", "a c"][row % 6]))),
+    );
     for (data, cause) in [
+        ("prices.csv", "regression"),
+        ("dates.csv", "no column of texts"),
+        ("tags.csv", "multi-label"),
         ("multi-label/train.tsv", "multi-label"),
         ("multi-label/lists.jsonl", "multi-label"),
         ("scores.csv", "regression"),
@@ -141,6 +157,11 @@ fn a_run_names_the_file_that_changed_and_predict_loses_no_row() {
     let piped = File::open(project.path("predict/piped.csv")).unwrap();
     let answers = Project::output(project.command("predict --threads 1 --format json").stdin(piped)).out;
     assert_eq!(texts_in(&answers), json!(["a great film", "an awful film"]));
+    let line = format!(
+        "{} predict --threads 1 --format json <(cat predict/piped.csv)",
+        prefixlab_tests::binary("prefixlab").display()
+    );
+    assert_eq!(Project::output(project.program("bash").args(["-c", &line])).out, answers);
 }
 
 fn texts_in(answers: &str) -> Value {

@@ -1,11 +1,13 @@
-//! A folder with a file for each class, whose lines are its rows, or a folder for each, whose files are.
+//! A folder with a file for each class, which holds its rows, or a folder for each, whose files are.
 
-use super::{Each, Row, by_line};
+use super::{Each, FileFormat, Layout, Row, Wanted, format_by_name};
+use crate::columns::{Column, Picker};
 use crate::{LABEL, text};
 use anyhow::{Context, Result, ensure};
 use encoding_rs::Encoding;
 use itertools::Itertools;
 use std::io::Read;
+use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 /// The files under a folder, in the order of their names, without what systems and editors hide there.
@@ -49,7 +51,18 @@ pub fn for_each_row(folder: &Path, encoding: Option<&'static Encoding>, field: &
     for file in loose.iter().filter(|_| in_folders.is_empty()) {
         let class =
             if by_extension { file.extension() } else { file.file_prefix() }.unwrap_or_default().to_string_lossy();
-        by_line(file, text::unpacked(file, encoding)?, |line| each(&mut Row::of(&[LABEL, field], [&class, line])))?;
+        let (mut picker, layout) = (
+            Picker::new(vec![(field.into(), Column::Name(field.into()))], None),
+            Layout { encoding, ..Layout::default() },
+        );
+        let layout = Layout { format: format_by_name(file).is_none().then_some(FileFormat::Text), ..layout };
+        super::for_each_row(file, &layout, &Wanted { names: picker.names(), ..Wanted::anything() }, &mut |row| {
+            let cells = picker.pick(row, &|_| false)?;
+            cells.map_or(Ok(ControlFlow::Continue(())), |cells| {
+                each(&mut Row::of(&[LABEL, field], [&class[..], &cells[0]]))
+            })
+        })?;
+        picker.finish(file)?;
     }
     Ok(())
 }

@@ -17,8 +17,6 @@ use std::{ops::ControlFlow, path::Path};
 
 /// A file's format is judged by so much of its start.
 const SAMPLE_BYTES: u64 = 64 << 10;
-/// In place of a file's path.
-pub const STANDARD_INPUT: &str = "standard input";
 
 /// How a task's files are written. What is left out follows from each file.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
@@ -190,6 +188,9 @@ impl Layout {
 
 /// Calls `each` on every row that is not empty. Its errors gain the file and the place.
 pub fn for_each_row(path: &Path, layout: &Layout, wanted: &Wanted, each: Each) -> Result<()> {
+    if path.metadata().is_ok_and(|facts| !facts.is_file() && !facts.is_dir()) {
+        return for_each_piped_row(path, text::open(path)?, layout, wanted, each);
+    }
     let (mut layout, open) = (layout.completed(path, wanted)?, || text::unpacked(path, layout.encoding));
     if layout.separator == Some('\t') && layout.quotes.is_none() {
         layout.quotes = Some(delimited::has_quoted_cells(open, wanted)?);
@@ -204,15 +205,17 @@ pub fn for_each_row(path: &Path, layout: &Layout, wanted: &Wanted, each: Each) -
     }
 }
 
-/// The same for standard input, which is judged by its first line so that each row can be answered as it comes.
-pub fn for_each_piped_row(layout: &Layout, wanted: &Wanted, each: Each) -> Result<()> {
-    let (mut text, mut start) = (std::io::BufReader::new(text::decoded(std::io::stdin(), layout.encoding)), Vec::new());
-    while start.trim_ascii().is_empty() && text.by_ref().take(SAMPLE_BYTES).read_until(b'\n', &mut start)? > 0 {}
+/// The same for bytes that come only once. They are judged by their first line, so that each row can be answered as it comes.
+pub fn for_each_piped_row(name: &Path, pipe: impl Read, layout: &Layout, wanted: &Wanted, each: Each) -> Result<()> {
+    let (mut text, mut start) = (std::io::BufReader::new(text::decoded(pipe, layout.encoding)), Vec::new());
+    while matches!(start.trim_ascii(), b"" | b"[")
+        && text.by_ref().take(SAMPLE_BYTES).read_until(b'\n', &mut start)? > 0
+    {}
     let first = String::from_utf8_lossy(&start);
     let is_row =
         serde_json::from_str::<serde_json::Map<_, _>>(&first).is_ok_and(|it| it.values().any(|it| it.is_string()));
     let layout = layout.by_start(layout.format.or(is_row.then_some(FileFormat::Jsonl)), &first, wanted);
-    in_text(STANDARD_INPUT.as_ref(), (&start[..]).chain(text), &layout, wanted, each)
+    in_text(name, (&start[..]).chain(text), &layout, wanted, each)
 }
 
 fn in_text(path: &Path, text: impl BufRead, layout: &Layout, wanted: &Wanted, each: Each) -> Result<()> {
