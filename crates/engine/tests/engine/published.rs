@@ -32,11 +32,12 @@ fn ids_logits_and_tuning_losses_match_transformers() {
     let expected: Value = serde_json::from_slice(&expected).unwrap();
     let local = LocalModel::open("openai-community/gpt2-medium", Path::new(""), true).unwrap();
     let weights = local.facts().weights[0];
+    let tokenizer = local.files[0].1.with_file_name("tokenizer.json");
 
     let gpu = gpu::Gpu::take();
     let precisions = [(Precision::F32, 2e-3), (Precision::Bf16, 0.1)];
     for (runtime, (precision, tolerance)) in itertools::iproduct!([Runtime::cpu(), gpu.runtime], precisions) {
-        let files = [0, 1, 2].map(|index| local.files[index].1.as_path());
+        let files = [&local.files[0].1, &tokenizer, &local.files[1].1].map(PathBuf::as_path);
         let world = World::load(files, "{text} is this review negative or positive ?", precision, runtime);
         let rows = String::from_utf8(read("data/sst2/test.jsonl").unwrap()).unwrap();
         let rows = rows.lines().take(16).map(|line| serde_json::from_str::<Value>(line).unwrap());
