@@ -92,10 +92,12 @@ fn checkout() -> Project {
 fn every_example_sweep_is_planned() {
     let project = checkout();
     for path in files_in("examples", "toml") {
-        let plan = project.expect(0, &format!("run examples/{} --dry-run", path.file_name().unwrap().display())).out;
+        let plan = project
+            .expect(0, &format!("run examples/{} --dry-run --all-jobs", path.file_name().unwrap().display()))
+            .out;
         assert!(plan.contains("evaluate:") && plan.contains(" 0 reused"), "{plan}");
     }
-    let plan = project.expect(0, "run examples/paper.toml --dry-run").out;
+    let plan = project.expect(0, "run examples/paper.toml --dry-run --all-jobs").out;
     let trainings = plan.lines().filter(|line| line.starts_with("train:")).count();
     assert_eq!(trainings, 3 * 3 * 3, "tasks, prefixes and seeds");
 }

@@ -1,7 +1,6 @@
 //! A folder with a file for each class, which holds its rows, or a folder for each, whose files are.
 
-use super::{Each, FileFormat, Layout, Row, Wanted, format_by_name};
-use crate::columns::{Column, Picker};
+use super::{Each, Field, FileFormat, Layout, Row, Wanted, format_by_name, plain_name};
 use crate::{LABEL, text};
 use anyhow::{Context, Result, ensure};
 use encoding_rs::Encoding;
@@ -51,18 +50,33 @@ pub fn for_each_row(folder: &Path, encoding: Option<&'static Encoding>, field: &
     for file in loose.iter().filter(|_| in_folders.is_empty()) {
         let class =
             if by_extension { file.extension() } else { file.file_prefix() }.unwrap_or_default().to_string_lossy();
-        let (mut picker, layout) = (
-            Picker::new(vec![(field.into(), Column::Name(field.into()))], None),
-            Layout { encoding, ..Layout::default() },
-        );
-        let layout = Layout { format: format_by_name(file).is_none().then_some(FileFormat::Text), ..layout };
-        super::for_each_row(file, &layout, &Wanted { names: picker.names(), ..Wanted::anything() }, &mut |row| {
-            let cells = picker.pick(row, &|_| false)?;
-            cells.map_or(Ok(ControlFlow::Continue(())), |cells| {
-                each(&mut Row::of(&[LABEL, field], [&class[..], &cells[0]]))
-            })
+        let layout = Layout {
+            format: format_by_name(file).is_none().then_some(FileFormat::Text),
+            encoding,
+            ..Layout::default()
+        };
+        let (mut column, mut width) = (None, 0);
+        super::for_each_row(file, &layout, &Wanted { names: vec![field.into()], ..Wanted::anything() }, &mut |row| {
+            let is_first = column.is_none();
+            if is_first || !row.names.is_empty() {
+                let names =
+                    if row.names.is_empty() { row.cells.iter().map(Field::text).collect() } else { row.names.clone() };
+                let place = names.iter().position(|name| plain_name(name) == plain_name(field));
+                column = Some(place.with_context(|| {
+                    format!("no column `{field}`; in a class's file, give the texts' column that name")
+                })?);
+            }
+            if is_first && row.names.is_empty() {
+                width = row.cells.len();
+                return Ok(ControlFlow::Continue(()));
+            }
+            ensure!(
+                !row.names.is_empty() || row.filled() <= width,
+                "the row has more cells than the header; put quotes around its text"
+            );
+            let text = column.and_then(|place| row.cells.get(place)).map_or("", Field::text);
+            each(&mut Row::of(&[LABEL, field], [&class[..], text]))
         })?;
-        picker.finish(file)?;
     }
     Ok(())
 }
