@@ -1,5 +1,6 @@
 //! The whole product with `--device cuda:0`, on a GPU that is made of the CPU.
 
+use itertools::Itertools;
 use prefixlab_models::tiny::{self, Tiny};
 use prefixlab_tests::{Project, gpu::stand_in, signal};
 use serde_json::{Value, json};
@@ -63,18 +64,16 @@ fn project(architecture: &'static str, precision: &str, tables: &str) -> Project
 /// Texts and counts must be equal, and other numbers close.
 #[track_caller]
 fn assert_agree(found: &Value, expected: &Value, tolerance: f64) {
-    match (found, expected) {
-        (Value::Array(found), Value::Array(expected)) if found.len() == expected.len() => {
-            found.iter().zip(expected).for_each(|(found, expected)| assert_agree(found, expected, tolerance));
-        }
-        _ if found.is_f64() && expected.is_f64() => {
-            assert!(
-                (found.as_f64().unwrap() - expected.as_f64().unwrap()).abs() <= tolerance,
-                "{found}, not {expected}"
-            );
-        }
-        _ => assert_eq!(found, expected),
-    }
+    let agree = |(found, expected): (&Value, &Value)| match (found.as_f64(), expected.as_f64()) {
+        (Some(a), Some(b)) if found.is_f64() && expected.is_f64() => (a - b).abs() <= tolerance,
+        _ => found == expected,
+    };
+    let cells = |row: &Value| row.as_array().unwrap().clone();
+    assert_eq!(cells(found).len(), cells(expected).len());
+    let rows = cells(found).into_iter().zip(cells(expected));
+    let differing = rows.filter(|(found, expected)| !cells(found).iter().zip_eq(&cells(expected)).all(agree));
+    let differing = differing.map(|(found, expected)| format!("{found}, not {expected}")).join("\n");
+    assert!(differing.is_empty(), "{differing}");
 }
 
 fn predictions(project: &Project, device: &str) -> Value {

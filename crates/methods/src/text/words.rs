@@ -123,9 +123,11 @@ impl<'a> Draft<'a> {
         self.with(&[], "")
     }
 
-    /// The original without one token, and without the space that this would double.
+    /// The original without one token, and without the space that this would double or leave at an end. So deleting
+    /// either of two equal neighbours gives one text, and rounding cannot rank them.
     pub fn without(&self, index: usize) -> String {
         let (before, after) = (&self.original[..self.spans[index].start], &self.original[self.spans[index].end..]);
+        let before = if after.is_empty() { before.strip_suffix(' ').unwrap_or(before) } else { before };
         let doubled = before.is_empty() || before.ends_with(' ');
         format!("{before}{}", if doubled { after.strip_prefix(' ').unwrap_or(after) } else { after })
     }
